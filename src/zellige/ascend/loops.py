@@ -13,9 +13,10 @@ _MOST_LANES_OF_UNKNOWN_EXTENT = 2048
 
 def remove_jumps(block: ir.Block) -> ir.Block:
     """A jump sets a flag, which all that it would skip tests. An `exit` ends the kernel, or one iteration."""
+    in_iterations = walk.only(ir.Parallel, lambda loop: (walk.map_blocks(loop, remove_jumps),))
+    block, left = walk.rewrite_outside_parallel(block, in_iterations), build.cell("left", dtypes.bool_)
     if not walk.holds(block, ir.Jump):
         return block
-    left = build.cell("left", dtypes.bool_)
     return assign(left, build.FALSE), *_flagged(block, {"exit": left})
 
 
@@ -24,28 +25,19 @@ def _flagged(block: ir.Block, flags: dict[str, ir.Load]) -> ir.Block:
     for position, stmt in enumerate(block):
         if isinstance(stmt, ir.Jump):
             return *result, assign(flags[stmt.kind], build.TRUE, stmt.span)
-        if isinstance(stmt, ir.Parallel):
-            result.append(replace(stmt, body=remove_jumps(stmt.body)))
-            continue
         if isinstance(stmt, ir.For | ir.While):
             result += _loop(stmt, flags["exit"])
         else:
-            result.append(walk.map_blocks(stmt, lambda inner: _flagged(inner, flags)))
-        if kinds := sorted(_jumps((stmt,))):
+            result.append(walk.map_serial_blocks(stmt, lambda inner: _flagged(inner, flags)))
+        if kinds := sorted(walk.escaping_jumps(stmt)):
             goes_on = build.all_of(build.not_(flags[kind]) for kind in kinds)
             return *result, *when(goes_on, _flagged(block[position + 1 :], flags))
     return tuple(result)
 
 
-def _jumps(block: ir.Block) -> set[str]:
-    """As `walk.escaping_jumps`, where none leaves a `Parallel`."""
-    serial = walk.rewrite_outside_parallel(block, walk.only(ir.Parallel, lambda _: ()))
-    return {kind for stmt in serial for kind in walk.escaping_jumps(stmt)}
-
-
 def _loop(loop: ir.For | ir.While, left: ir.Load) -> ir.Block:
     flags = {"exit": left, **{kind: build.cell(kind, dtypes.bool_) for kind in ("break", "continue")}}
-    kinds = _jumps(loop.body)
+    kinds = {kind for stmt in loop.body for kind in walk.escaping_jumps(stmt)}
     before, again = ([assign(flags[kind], build.FALSE)] * (kind in kinds) for kind in ("break", "continue"))
     body = (*again, *_flagged(loop.body, flags))
     goes_on = build.all_of(build.not_(flags[kind]) for kind in sorted(kinds - {"continue"}))

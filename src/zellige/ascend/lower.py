@@ -6,13 +6,13 @@ is atomic on a tensor. A failed assertion sets its element of one more tensor, a
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from zellige import dtypes, ir
 from zellige.ascend import loops, numbers, storage
 from zellige.ascend.target import Chip
 from zellige.cpu import threads, tiles
-from zellige.cpu.lower import TaskLowering
+from zellige.cpu.lower import TaskLowering, on_body
 from zellige.errors import UnsupportedError
 from zellige.ir import addresses, blocks, build, folds, stages, walk
 from zellige.ir.ops import CALLS, CallSpec
@@ -134,10 +134,6 @@ def _in_turns(loop: ir.Parallel) -> ir.Block | None:
     return *lets, *expand.nest(loop.vars, walk.exprs_of(early), loop.body, loop)
 
 
-def _pass(name: str, step: Callable[[Lowered], ir.Block], **order: Any) -> Pass[Lowered]:
-    return Pass(name, lambda s: replace(s, kernel=replace(s.kernel, body=step(s))), **order)
-
-
 def _each(kind: type, rule: Callable[..., ir.Block | None]) -> Callable[[Lowered], ir.Block]:
     return lambda s: walk.rewrite_statements(s.body, walk.only(kind, lambda stmt: rule(stmt, s)))
 
@@ -148,18 +144,18 @@ def _verify(s: Lowered, stage: str) -> None:
 
 _PASSES: tuple[Pass[Lowered], ...] = (
     Pass("refuse", _refuse),
-    _pass("record_failures", lambda s: _record_failures(s.body)),
-    _pass("inline_integer_lets", lambda s: simplify.inline_integer_lets(s.body)),
-    _pass("loop_over_threads", lambda s: threads.loop_over_threads(s.kernel, s.may_overlap), stage="loops"),
-    _pass("remove_jumps", lambda s: loops.remove_jumps(s.body)),
-    _pass("expand_tile_operations", lambda s: tiles.expand_tile_operations(s.body)),
-    _pass("expand_gemms", _each(ir.Call, _gemm), after=("expand_tile_operations",)),
-    _pass("take_turns", _each(ir.Parallel, lambda loop, _: _in_turns(loop)), after=("remove_jumps",)),
-    _pass("lower_atomics", lambda s: walk.expand_calls(s.body, _atomic, "atomic"), after=("take_turns",)),
-    _pass("pack_float4", lambda s: storage.pack_float4(s.body)),
-    _pass("merge_views", lambda s: storage.merge_views(s.body)),
-    _pass("as_lanes", _each(ir.Parallel, lambda loop, s: loops.as_lanes(loop, s.attempt.most_lanes))),
-    _pass("remove_dead_lets", lambda s: walk.remove_dead_lets(s.body)),
+    on_body("record_failures", lambda s: _record_failures(s.body)),
+    on_body("inline_integer_lets", lambda s: simplify.inline_integer_lets(s.body)),
+    on_body("loop_over_threads", lambda s: threads.loop_over_threads(s.kernel, s.may_overlap), stage="loops"),
+    on_body("remove_jumps", lambda s: loops.remove_jumps(s.body)),
+    on_body("expand_tile_operations", lambda s: tiles.expand_tile_operations(s.body)),
+    on_body("expand_gemms", _each(ir.Call, _gemm), after=("expand_tile_operations",)),
+    on_body("take_turns", _each(ir.Parallel, lambda loop, _: _in_turns(loop)), after=("remove_jumps",)),
+    on_body("lower_atomics", lambda s: walk.expand_calls(s.body, _atomic, "atomic"), after=("take_turns",)),
+    on_body("pack_float4", lambda s: storage.pack_float4(s.body)),
+    on_body("merge_views", lambda s: storage.merge_views(s.body)),
+    on_body("as_lanes", _each(ir.Parallel, lambda loop, s: loops.as_lanes(loop, s.attempt.most_lanes))),
+    on_body("remove_dead_lets", lambda s: walk.remove_dead_lets(s.body)),
 )
 PASSES = PassList("ascend", _PASSES, lambda s: s.kernel, _verify)
 

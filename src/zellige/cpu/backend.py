@@ -3,6 +3,7 @@
 import ctypes
 import re
 import sys
+from ctypes import c_char_p, c_int, c_void_p, py_object
 
 from zellige.cpu import toolchain, workers
 from zellige.cpu.emit import entry
@@ -23,17 +24,11 @@ _FASTCALL = 0x80
 class _MethodDefinition(ctypes.Structure):
     """CPython's PyMethodDef."""
 
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("code", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    )
+    _fields_ = ("name", c_char_p), ("code", c_void_p), ("flags", c_int), ("doc", c_char_p)
 
 
-_new_builtin = ctypes.PYFUNCTYPE(
-    ctypes.py_object, ctypes.POINTER(_MethodDefinition), ctypes.py_object, ctypes.c_void_p
-)(("PyCFunction_NewEx", ctypes.pythonapi))
+_NEW_BUILTIN = ctypes.PYFUNCTYPE(py_object, ctypes.POINTER(_MethodDefinition), py_object, c_void_p)
+_new_builtin = _NEW_BUILTIN(("PyCFunction_NewEx", ctypes.pythonapi))
 
 
 class CpuBackend:

@@ -4,8 +4,6 @@ An index into an on-chip buffer is tested unless it is proved to be in range, an
 counts its trips. Afterwards each print and "assert" has the number of its `Site` in attrs["site"].
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -23,15 +21,10 @@ _TRIPS_BETWEEN_REPORTS = 1 << 16
 """A report takes the interpreter's lock, so it must be rare."""
 
 
-def insert_checks(kernel: ir.Kernel) -> tuple[ir.Block, list[Site]]:
-    checker = _Checker(kernel)
-    return checker.checked().body, checker.sites
-
-
-class _Checker(RangeChecker):
-    def __init__(self, kernel: ir.Kernel) -> None:
+class Checker(RangeChecker):
+    def __init__(self, kernel: ir.Kernel, sites: list[Site]) -> None:
         super().__init__(kernel)
-        self.sites: list[Site] = []
+        self.sites = sites
         self.numbers = {stmt: number for number, stmt in enumerate(walk.statements(kernel.body))}
 
     def _site(self, kind: str, stmt: ir.Stmt, subject: int = 0) -> dict[str, int]:
@@ -42,9 +35,8 @@ class _Checker(RangeChecker):
         return ir.Call("assert", (holds, *self.kernel.blocks, *values), site)
 
     def assertion(self, holds: ir.Expr, stmt: ir.Stmt, buffer: ir.Buffer, at: Sequence[ir.Expr]) -> ir.Call:
-        return self._check(
-            holds, self._site("range", stmt, walk.buffers(self.kernel.body).index(buffer)), *at
-        )
+        site = self._site("range", stmt, walk.buffers(self.kernel.body).index(buffer))
+        return self._check(holds, site, *at)
 
     def statement(self, stmt: ir.Stmt, facts: Facts) -> ir.Block:
         *checks, checked = super().statement(stmt, facts)
@@ -71,6 +63,5 @@ class _Checker(RangeChecker):
         else:
             may_end = build.compare("lt", trips, _TRIPS_TO_SETTLE + len(awaited))
             check = self._check(may_end, self._site("endless", loop))
-        zero, one = (build.const(number, cell.dtype) for number in (0, 1))
-        start, step = (assign(cell, value) for value in (zero, build.op("add", cell, one)))
-        return (start,), (step, check)
+        start, step = build.const(0, cell.dtype), build.op("add", cell, build.const(1, cell.dtype))
+        return (assign(cell, start),), (assign(cell, step), check)

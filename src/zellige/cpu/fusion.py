@@ -9,9 +9,10 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from zellige import ir
+from zellige.cpu.tiles import staging_store
 from zellige.ir import arith, walk
 from zellige.ir.walk import Access
 from zellige.passes.dependence import stays_in_lane
@@ -26,32 +27,20 @@ def fuse(body: ir.Block, may_overlap: walk.Overlap) -> ir.Block:
     return _drop_unread_stores(fuser.block(fuser.read_through_staging(body)))
 
 
-@dataclass(frozen=True)
 class _Effects:
-    accesses: list[Access]
-    kinds: list[Access]
-    """One read and one write of each storage."""
-    bound: frozenset[ir.Var]
-    used: frozenset[ir.Var]
-    is_ordered: bool
-    """Whether it jumps, waits or reports, so that nothing may move past it."""
-
-
-def _effects_of(stmt: ir.Stmt) -> _Effects:
-    inner = list(walk.statements((stmt,)))
-    accesses = walk.accesses((stmt,))
-    return _Effects(
-        accesses,
-        list({(access.buffer.root, access.is_write): access for access in accesses}.values()),
-        frozenset(walk.all_bound_vars((stmt,))),
-        frozenset(walk.var_uses((stmt,))),
-        any(isinstance(s, ir.Jump | ir.While) or walk.spec(s).has_effect for s in inner),
-    )
+    def __init__(self, stmt: ir.Stmt) -> None:
+        self.accesses = walk.accesses((stmt,))
+        self.kinds = list({(a.buffer.root, a.is_write): a for a in self.accesses}.values())
+        """One read and one write of each storage."""
+        self.bound, self.used = walk.all_bound_vars((stmt,)), walk.var_uses((stmt,))
+        inner = walk.statements((stmt,))
+        self.is_ordered = any(isinstance(s, ir.Jump | ir.While) or walk.spec(s).has_effect for s in inner)
+        """Whether it jumps, waits or reports, so that nothing may move past it."""
 
 
 class _Fuser:
     def __init__(self, may_overlap: walk.Overlap, accesses: list[Access]) -> None:
-        self.may_overlap, self.effects = may_overlap, functools.cache(_effects_of)
+        self.may_overlap, self.effects = may_overlap, functools.cache(_Effects)
         self.uses = collections.Counter(access.buffer.root for access in accesses)
         self.global_writes = [a for a in accesses if a.is_write and a.buffer.scope == "global"]
 
@@ -79,20 +68,12 @@ class _Fuser:
         return tuple(stmts)
 
     def _staged_by(self, loop: ir.Parallel) -> ir.Store | None:
-        """The store of a loop that only fills a whole tile from a tensor that the kernel never writes."""
-        store = loop.body[0] if len(loop.body) == 1 else None
-        if not isinstance(store, ir.Store) or store.buffer.scope == "global" or store.buffer.base is not None:
-            return None
-        axes = [axis for axis in zip(store.indices, store.buffer.shape, strict=True) if axis[1] != arith.ONE]
-        source = store.value
+        """The store of a loop that only copies a whole tile from a tensor that the kernel never writes."""
+        source = store.value if (store := staging_store(loop)) else None
         while isinstance(source, ir.Op) and source.op == "cast":
             source = source.args[0]
-        if axes != list(zip(loop.vars, loop.extents, strict=True)) or not isinstance(source, ir.Load):
-            return None
-        reads = [access for access in self.effects(loop).accesses if not access.is_write]
-        if any(read.buffer.scope != "global" for read in reads):
-            return None
-        return None if any(self.may_overlap(a, b) for a in reads for b in self.global_writes) else store
+        is_copy = isinstance(source, ir.Load)
+        return store if is_copy and not any(self._clashing(walk.reads((loop,)), self.global_writes)) else None
 
     def block(self, block: ir.Block) -> ir.Block:
         done: list[ir.Stmt] = []
@@ -206,6 +187,5 @@ def _drop_unread_stores(body: ir.Block) -> ir.Block:
     read = {access.buffer.root for access in accesses if not access.is_write}
     on_chip = {a.buffer for a in accesses if isinstance(a.stmt, ir.Store) and a.buffer.scope != "global"}
     unread = {buffer for buffer in on_chip if buffer.root not in read}
-
     rule = walk.only(ir.Store, lambda store: () if store.buffer in unread else None)
     return _drop_unread_stores(walk.rewrite_statements(body, rule)) if unread else body

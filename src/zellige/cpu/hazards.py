@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from zellige import dtypes, ir
 from zellige.ir import arith, blocks, build, walk
+from zellige.ir.ops import CALLS
 from zellige.ir.walk import Access
 from zellige.passes.dependence import stays_in_lane
 from zellige.passes.uniformity import Uniformity
@@ -139,8 +140,5 @@ class _Finder:
 
 def without_barriers(block: ir.Block) -> ir.Block:
     """Threads in lockstep never have anything to wait for."""
-
-    def is_idle(stmt: ir.Stmt) -> bool:
-        return bool(walk.spec(stmt).orders or walk.spec(stmt).is_hint) and not walk.bound_vars(stmt)
-
-    return walk.rewrite_statements(block, lambda stmt: () if is_idle(stmt) else None)
+    idle = [name for name, spec in CALLS.items() if spec.orders or spec.is_hint]
+    return walk.expand_calls(block, lambda call: (call,) if call.results else (), *idle)

@@ -32,8 +32,8 @@ def _unrolled_if_interleaving(stmt: Stmt, var: Var) -> Block:
     ways, body = stmt.extent.hi, stmt.body
     if not 2 <= ways <= isa.MOST_INTERLEAVED or not all(isinstance(inner, Let | Store) for inner in body):
         return (stmt,)
-    offsets = [walk.offset(s) for s in body if isinstance(s, Store) and s.buffer.scope != "local"]
-    if (1, ways) not in ((arith.stride_along(at, stmt.var), arith.stride_along(at, var)) for at in offsets):
+    stores = [inner for inner in body if isinstance(inner, Store) and inner.buffer.scope != "local"]
+    if (1, ways) not in ((isa.stride(store, stmt.var), isa.stride(store, var)) for store in stores):
         return (stmt,)
     copies: list[Stmt] = []
     for way in range(ways):
@@ -48,7 +48,7 @@ def _group_from(stmts: list[Stmt], start: int, var: Var, may_overlap: walk.Overl
     first = stmts[start]
     if not isinstance(first, Store) or first.buffer.scope == "local" or first.buffer.dtype.bits < 8:
         return []
-    ways = arith.stride_along(walk.offset(first), var) or 0
+    ways = isa.stride(first, var) or 0
     if not 2 <= ways <= isa.MOST_INTERLEAVED or any(position.buffers for position in first.indices):
         return []
     written, found = walk.own_accesses(first)[-1], {0: (start, first)}

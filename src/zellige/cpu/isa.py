@@ -8,7 +8,7 @@ A local buffer that it writes has one copy for each lane. All other statements r
 import functools
 from dataclasses import dataclass
 
-from zellige.ir import Block, Buffer, Expr, For, If, Op, Parallel, Region, Stmt, Var, arith, walk
+from zellige.ir import Block, Buffer, Expr, For, If, Load, Op, Parallel, Region, Stmt, Store, Var, arith, walk
 from zellige.ir.ops import CALLS, CallSpec
 from zellige.passes.dependence import tabulate
 
@@ -53,12 +53,10 @@ INSTRUCTIONS = {
 }
 CALLS.update(INSTRUCTIONS)
 
-DOT_PRODUCTS = frozenset({"dot_bfloat16", "dot_int16", "dot_int8", "dot_uint8_int8"})
-"""Operations `(sum, a, b)`: the parts of the int32 words `a` and `b` are multiplied and added to `sum`."""
-
 
 def dot(name: str, total: Expr, a: Expr, b: Expr) -> Expr:
-    assert name in DOT_PRODUCTS
+    """The parts of the int32 words `a` and `b` are multiplied and added to `total`."""
+    assert name in ("dot_bfloat16", "dot_int16", "dot_int8", "dot_uint8_int8")
     return Op("dot", (total, a, b), total.dtype, attr=name)
 
 
@@ -78,6 +76,11 @@ def vector(width: int, body: Block) -> Parallel:
 
 def is_vector(loop: Parallel) -> bool:
     return [var.name for var in loop.vars] == ["lane"] and loop.vars[0] is lane_of(loop.vars[0].hi + 1)
+
+
+def stride(element: walk.Access | Load | Store, var: Var) -> int | None:
+    """How many elements apart the accesses of neighbouring iterations lie, if that is a constant."""
+    return arith.stride_along(walk.offset(element), var)
 
 
 def written_locals(block: Block) -> list[Buffer]:

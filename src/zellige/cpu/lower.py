@@ -6,7 +6,7 @@ The stage "loops" has no threads and no tile operation but the backend's own; `c
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from zellige.cpu import checks, fusion, gemm, interleave, isa, prefetch, runs, threads, tiles, vectorize
 from zellige.cpu.gemm import deepening, keeping
@@ -17,6 +17,8 @@ from zellige.ir import Block, Buffer, Kernel, Parallel, Stmt, Var, stages, walk
 from zellige.ir.passes import Pass, PassList
 from zellige.passes import simplify
 from zellige.runtime.backend import kernel_arguments
+
+_Lowering = TypeVar("_Lowering", bound="TaskLowering")
 
 
 @dataclass
@@ -57,13 +59,9 @@ class Lowered(TaskLowering):
     sites: list[Site] = field(default_factory=list)
 
 
-def _pass(name: str, step: Callable[[Lowered], Block], **order: Any) -> Pass[Lowered]:
+def on_body(name: str, step: Callable[[_Lowering], Block], **order: Any) -> Pass[_Lowering]:
+    """A pass that gives the kernel a new body."""
     return Pass(name, lambda s: replace(s, kernel=replace(s.kernel, body=step(s))), **order)
-
-
-def _insert_checks(s: Lowered) -> Block:
-    body, s.sites[:] = checks.insert_checks(s.kernel)
-    return body
 
 
 def _keep_packed(s: Lowered) -> Lowered:
@@ -80,24 +78,24 @@ def _verify(s: Lowered, stage: str) -> None:
 
 
 _PASSES: tuple[Pass[Lowered], ...] = (
-    _pass("insert_checks", _insert_checks),
-    _pass("inline_integer_lets", lambda s: simplify.inline_integer_lets(s.body)),
-    _pass("loop_over_threads", lambda s: threads.loop_over_threads(s.kernel, s.may_overlap)),
-    _pass("expand_tile_operations", lambda s: tiles.expand_tile_operations(s.body)),
-    _pass("deepen_products", lambda s: deepening.deepen_products(s.body, s.target)),
-    _pass("expand_gemms", lambda s: gemm.expand_gemms(s.body, s.target, s.notes), stage="loops"),
-    _pass("fuse", lambda s: fusion.fuse(s.body, s.may_overlap), after=("expand_gemms",)),
+    on_body("insert_checks", lambda s: checks.Checker(s.kernel, s.sites).checked().body),
+    on_body("inline_integer_lets", lambda s: simplify.inline_integer_lets(s.body)),
+    on_body("loop_over_threads", lambda s: threads.loop_over_threads(s.kernel, s.may_overlap)),
+    on_body("expand_tile_operations", lambda s: tiles.expand_tile_operations(s.body)),
+    on_body("deepen_products", lambda s: deepening.deepen_products(s.body, s.target)),
+    on_body("expand_gemms", lambda s: gemm.expand_gemms(s.body, s.target, s.notes), stage="loops"),
+    on_body("fuse", lambda s: fusion.fuse(s.body, s.may_overlap), after=("expand_gemms",)),
     Pass("count_operations", lambda s: replace(s, operations=estimated_operations(s.body))),
     Pass("keep_packed_operands", _keep_packed, after=("fuse",)),
-    _pass(
+    on_body(
         "prefetch",
         lambda s: prefetch.during_products(s.body),
         when=lambda s: not s.streams,
         after=("keep_packed_operands",),
     ),
-    _pass("read_in_runs", lambda s: runs.read_in_runs(s.body, s.target.lanes, s.may_overlap)),
-    _pass("join_stores", lambda s: interleave.join_interleaved_stores(s.body, s.may_overlap)),
-    _pass("vectorize", lambda s: vectorize.vectorize(s.body, s.target, s.notes, s.streams), stage="vector"),
+    on_body("read_in_runs", lambda s: runs.read_in_runs(s.body, s.target.lanes, s.may_overlap)),
+    on_body("join_stores", lambda s: interleave.join_interleaved_stores(s.body, s.may_overlap)),
+    on_body("vectorize", lambda s: vectorize.vectorize(s.body, s.target, s.notes, s.streams), stage="vector"),
 )
 PASSES = PassList("cpu", _PASSES, lambda s: s.kernel, _verify)
 

@@ -4,9 +4,9 @@ Each reduces its argument to a short interval and evaluates a near-minimax polyn
 are within three units in the last place. Functions without a formula here come from the C library.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from zellige.dtypes import DType, float32, float64, int32, int64
 from zellige.ir import Expr, build
@@ -128,11 +128,11 @@ def _logarithm(x: Expr, base: float) -> Expr:
     return build.select(is_ordinary, result, special)
 
 
-def _log1p(x: Expr) -> Expr:
+def log1p(x: Expr) -> Expr:
     """The logarithm of the rounded sum, corrected to first order for what the rounding lost."""
     total = op("ieee_add", x, 1)
     lost = op("div", op("ieee_sub", x, op("ieee_sub", total, 1)), total)
-    corrected = op("add", _logarithm(total, math.e), _below(op("abs", lost), 1, lost, _number(0)))
+    corrected = op("add", op("log", total), _below(op("abs", lost), 1, lost, _number(0)))
     return build.select(op("eq", total, 1), x, corrected)
 
 
@@ -197,32 +197,26 @@ def _power(x: Expr, y: Expr) -> Expr:
     return build.select(build.any_of((op("eq", y, 0), op("eq", x, 1))), _number(1), result)
 
 
+def exp10(x: Expr) -> Expr:
+    return op("pow", build.const(10, x.dtype), x)
+
+
 def _rsqrt(x: Expr) -> Expr:
     return op("div", build.const(1, x.dtype), op("sqrt", x))
 
 
-def _exp10_float64(x: Expr) -> Expr:
-    return op("pow", build.const(10, x.dtype), x)
-
-
-def _exponentials(fast: bool) -> dict[str, Callable[[Expr], Expr]]:
-    return {f"exp{name}": functools.partial(_exponential, base=b, fast=fast) for name, b in _BASES.items()}
-
-
 _FLOAT32: dict[str, Callable[..., Expr]] = {
-    **{name: functools.partial(_sine, quarter_turns=turns) for name, turns in (("sin", 0), ("cos", 1))},
-    **_exponentials(fast=False),
-    **{f"log{name}": functools.partial(_logarithm, base=base) for name, base in _BASES.items()},
-    **{"expm1": _expm1, "log1p": _log1p, "tanh": _tanh, "erf": _erf, "rsqrt": _rsqrt, "pow": _power},
+    **{name: partial(_sine, quarter_turns=turns) for name, turns in (("sin", 0), ("cos", 1))},
+    **{f"exp{name}": partial(_exponential, base=base, fast=False) for name, base in _BASES.items()},
+    **{f"log{name}": partial(_logarithm, base=base) for name, base in _BASES.items()},
+    **{"expm1": _expm1, "log1p": log1p, "tanh": _tanh, "erf": _erf, "rsqrt": _rsqrt, "pow": _power},
 }
-_FAST_FLOAT32 = _FLOAT32 | _exponentials(fast=True)
-_FLOAT64 = {"rsqrt": _rsqrt, "exp10": _exp10_float64}
+_FAST_FLOAT32 = _FLOAT32 | {f"exp{name}": partial(_FLOAT32[f"exp{name}"], fast=True) for name in _BASES}
+_FLOAT64: dict[str, Callable[..., Expr]] = {"rsqrt": _rsqrt, "exp10": exp10}
 
 DOMAINS = {"sin": _is_moderate_angle, "cos": _is_moderate_angle}
 """Where a formula holds, if not everywhere. The C library gives the other values."""
 
 
 def formula(name: str, dtype: DType, fast_math: bool) -> Callable[..., Expr] | None:
-    if not dtype.is_float:
-        return None
     return (_FLOAT64 if dtype.bits == 64 else _FAST_FLOAT32 if fast_math else _FLOAT32).get(name)

@@ -8,7 +8,7 @@ no such products, each loop fetches a fixed distance ahead of its loads.
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple
 
 from zellige.cpu import isa
 from zellige.ir import Block, Call, Const, Expr, For, If, Load, Parallel, Stmt, Store, Var, arith, build, walk
@@ -45,7 +45,7 @@ def _streamed_loads(loop: Parallel, unknown: set[Var], with_stores: bool = False
         and unknown.isdisjoint(load.vars)
         and all(loop.vars[-1] not in inner.vars for inner in walk.loads(*load.indices))
         and all(inner.buffer.scope == "global" for inner in walk.loads(*load.indices))
-        and arith.stride_along(walk.offset(load), loop.vars[-1]) == 1
+        and isa.stride(load, loop.vars[-1]) == 1
     ]
 
 
@@ -109,11 +109,11 @@ def during_products(block: Block, outer: For | None = None) -> Block:
     for position, stmt in enumerate(block):
         if isinstance(stmt, For):
             tiles = [*_next_tiles(stmt, outer), *_epilogue_tiles(stmt, block[position + 1 :])]
-            stmt = replace(stmt, body=during_products(stmt.body, stmt))
+            body = during_products(stmt.body, stmt)
             # AMX is done with a patch too soon to hide the requests, which then only hold it up.
-            is_quick = walk.calls(stmt.body, "multiply_tiles")
-            is_worth_it = tiles and walk.holds(stmt.body, isa.Products) and not is_quick
-            result.append(_spread(stmt, tiles) if is_worth_it else stmt)
+            if tiles and not walk.calls(body, "multiply_tiles"):
+                body = tuple(_spread(body, tiles, arith.ZERO, _patches(body)))
+            result.append(replace(stmt, body=body))
         else:
             result.append(walk.map_serial_blocks(stmt, during_products))
     return tuple(result)
@@ -158,38 +158,28 @@ def _tiles_of(loop: Stmt, bound: set[Var], is_needed: Expr, with_stores: bool = 
 
 
 def _patches(block: Block) -> int:
-    counted = filter(_is_counted, block)
-    return sum(1 if isinstance(s, isa.Products) else _trips(s) * _patches(s.body) for s in counted)
+    """How many microkernels a block runs in loops of constant extents."""
+    count = 0
+    for stmt in block:
+        if isinstance(stmt, For) and isinstance(stmt.extent, Const):
+            count += 1 if isinstance(stmt, isa.Products) else stmt.extent.hi * _patches(stmt.body)
+        elif isinstance(stmt, Parallel) and isa.is_vector(stmt):
+            count += _patches(stmt.body)
+    return count
 
 
-def _is_counted(stmt: Stmt) -> TypeGuard[For | Parallel]:
-    if isinstance(stmt, For):
-        return isinstance(stmt.extent, Const)
-    return isinstance(stmt, Parallel) and isa.is_vector(stmt)
-
-
-def _trips(stmt: For | Parallel) -> int:
-    return stmt.extent.hi if isinstance(stmt, For) else 1
-
-
-def _spread(loop: For, tiles: list[_Tile]) -> For:
-    """Share the requests out evenly among the patches of one trip."""
-    patches = _patches(loop.body)
-
-    def visit(block: Block, first: Expr) -> Block:
-        result: list[Stmt] = []
-        for stmt in block:
-            if isinstance(stmt, isa.Products):
-                result += _with_requests(stmt, tiles, first, patches)
-            elif _is_counted(stmt):
-                inner = arith.mul(stmt.var, _patches(stmt.body)) if isinstance(stmt, For) else 0
-                result.append(replace(stmt, body=visit(stmt.body, arith.add(first, inner))))
-            else:
-                result.append(stmt)
-            first = arith.add(first, _patches((stmt,)))
-        return tuple(result)
-
-    return replace(loop, body=visit(loop.body, arith.ZERO))
+def _spread(block: Block, tiles: list[_Tile], first: Expr, patches: int) -> Iterator[Stmt]:
+    """Share the requests out evenly among the `patches` of one trip. The block's are from `first` on."""
+    for stmt in block:
+        count = _patches((stmt,))
+        if isinstance(stmt, isa.Products):
+            yield from _with_requests(stmt, tiles, first, patches)
+        elif count and isinstance(stmt, For | Parallel):
+            inner = arith.mul_add(stmt.var, _patches(stmt.body), first) if isinstance(stmt, For) else first
+            yield replace(stmt, body=tuple(_spread(stmt.body, tiles, inner, patches)))
+        else:
+            yield stmt
+        first = arith.add(first, count)
 
 
 def _with_requests(products: For, tiles: list[_Tile], patch: Expr, patches: int) -> Block:

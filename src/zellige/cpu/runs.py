@@ -32,10 +32,6 @@ def read_in_runs(body: ir.Block, lanes: int, may_overlap: walk.Overlap) -> ir.Bl
     return walk.rewrite_statements(body, walk.only(ir.Parallel, rule))
 
 
-def _stride(access: Access | ir.Load | ir.Store, var: ir.Var) -> int | None:
-    return arith.stride_along(walk.offset(access), var)
-
-
 def _divides(length: int, extent: ir.Expr) -> bool:
     return isinstance(extent, ir.Const) and extent.hi > 0 and extent.hi % length == 0
 
@@ -44,36 +40,32 @@ def _row_loads(body: ir.Block, along: ir.Var, across: ir.Var, may_overlap: walk.
     """The loads that walk along memory with `along`, jump with `across`, and may be made early."""
     if not all(isinstance(stmt, ir.Let | ir.Store) for stmt in body):
         return []
-    bound = {stmt.var for stmt in body if isinstance(stmt, ir.Let)}
-    writes = walk.writes(body)
-    loads = [
-        ir.Load(read.buffer, read.indices)
-        for read in walk.reads(body)
-        if read.buffer.scope != "local"
-        and 8 <= read.buffer.dtype.bits <= 32
-        and _stride(read, along) == 1
-        and _stride(read, across) not in (0, 1)
-        and read.buffer.dtype.kind != "bool"
-        and all(arith.stride_along(position, along) is not None for position in read.indices)
-        and not any(position.buffers or position.vars & bound for position in read.indices)
-        and not any(may_overlap(read, write) for write in writes)
-    ]
-    return [load for load in dict.fromkeys(loads) if _always_exists(load)]
+    bound, writes = walk.all_bound_vars(body), walk.writes(body)
 
+    def suits(read: Access) -> bool:
+        buffer, indices = read.buffer, read.indices
+        return (
+            buffer.scope != "local"
+            and 8 <= buffer.dtype.bits <= 32
+            and buffer.dtype.kind != "bool"
+            and isa.stride(read, along) == 1
+            and isa.stride(read, across) not in (0, 1)
+            and all(arith.stride_along(position, along) is not None for position in indices)
+            and not any(position.buffers or position.vars & bound for position in indices)
+            and not any(may_overlap(read, write) for write in writes)
+            # A load may stand under a condition that keeps it in range.
+            and not (buffer.base if buffer.scope == "global" else build.bounds_checks(buffer, indices))
+        )
 
-def _always_exists(load: ir.Load) -> bool:
-    """A load may stand under a condition that keeps it in range."""
-    if load.buffer.scope == "global":
-        return load.buffer.base is None
-    return not build.bounds_checks(load.buffer, load.indices)
+    return [*dict.fromkeys(ir.Load(read.buffer, read.indices) for read in filter(suits, walk.reads(body)))]
 
 
 def _with_serial_steps(loop: ir.Parallel, length: int, may_overlap: walk.Overlap) -> ir.Parallel:
     """For a loop that transposes: the axis of its stores last, and `length` steps along its loads inside."""
     axes = dict(zip(loop.vars, loop.extents, strict=True))
     stores = [stmt for stmt in loop.body if isinstance(stmt, ir.Store) and stmt.buffer.scope != "local"]
-    across = next((var for var in axes if stores and all(_stride(store, var) == 1 for store in stores)), None)
-    if across is None or axes[across].hi < length:
+    dense = (var for var in axes if stores and all(isa.stride(store, var) == 1 for store in stores))
+    if (across := next(dense, None)) is None or axes[across].hi < length:
         return loop
     for along, extent in axes.items():
         can_step = along is not across and _divides(length, extent)

@@ -18,9 +18,18 @@ def element_at(box: ir.Region, *at: arith.Index) -> ir.Load:
     return ir.Load(box.buffer, tuple(arith.combine(((start, 1), (n, step))) for start, n, step in moves))
 
 
+def staging_store(loop: ir.Stmt) -> ir.Store | None:
+    """The store of a loop that does nothing but fill a whole tile from tensors."""
+    store = loop.body[0] if isinstance(loop, ir.Parallel) and len(loop.body) == 1 else None
+    if not isinstance(store, ir.Store) or store.buffer.scope == "global" or store.buffer.base is not None:
+        return None
+    axes = [axis for axis in zip(store.indices, store.buffer.shape, strict=True) if axis[1] != arith.ONE]
+    is_whole = axes == list(zip(walk.bound_vars(loop), walk.exprs_of(loop), strict=True))
+    return store if is_whole and all(read.buffer.scope == "global" for read in walk.reads((loop,))) else None
+
+
 def expand_tile_operations(body: ir.Block) -> ir.Block:
     """Leaves `gemm` as the only tile operation, and no `Parallel` with an axis of extent 1."""
-
     expansions = {"copy": lambda call: (expand_copy(call),), "reduce": _reduce, "print_tile": _print}
 
     def expand(call: ir.Call) -> ir.Block:

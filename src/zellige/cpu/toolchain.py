@@ -20,14 +20,9 @@ _lock = threading.Lock()
 _library_numbers = itertools.count()
 
 
-@functools.cache
-def _initialise() -> None:
+def _new_machine(target: Cpu) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-
-
-def _new_machine(target: Cpu) -> llvm.TargetMachine:
-    _initialise()
     features = [f"+{name}" for name in sorted(target.features)]
     # A processor's name implies features that the host may have switched off, so it only guides the tuning.
     cpu = "x86-64" if target.is_x86 else "generic" if target.is_arm else target.arch
@@ -56,15 +51,11 @@ def _optimise(module: llvm.ModuleRef, machine: llvm.TargetMachine) -> None:
 @contextlib.contextmanager
 def _optimised(source: str, target: Cpu) -> Iterator[tuple[llvm.TargetMachine, llvm.ModuleRef]]:
     # The module must go before its context, also on Ctrl-C: freeing it afterwards crashes the process.
-    with (
-        forks.postponed(),
-        _lock,
-        llvm.create_context() as context,
-        llvm.parse_assembly(source, context) as module,
-    ):
+    with forks.postponed(), _lock, llvm.create_context() as context:
         machine = _machine(target)
-        _optimise(module, machine)
-        yield machine, module
+        with llvm.parse_assembly(source, context) as module:
+            _optimise(module, machine)
+            yield machine, module
 
 
 def object_code(source: str, target: Cpu) -> bytes:

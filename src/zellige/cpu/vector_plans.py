@@ -11,7 +11,7 @@ from typing import NamedTuple
 from zellige.cpu import isa
 from zellige.cpu.emit.memory import MOST_SHUFFLED_VECTORS
 from zellige.cpu.target import Cpu
-from zellige.ir import Block, Call, Const, Expr, For, Jump, Op, Parallel, Stmt, Var, While, arith, walk
+from zellige.ir import Block, Const, Expr, For, Jump, Op, Parallel, Stmt, Var, While, arith, walk
 from zellige.ir.ops import MATH
 from zellige.passes.uniformity import Variation
 
@@ -42,16 +42,12 @@ def _why_not_vector(loop: Parallel) -> str | None:
             return "its iterations loop or jump differently"
         if isa.counts_runs(stmt):
             return "it has an atomic or a print"
-        if walk.is_call(stmt, "accumulate") and step_of_total(stmt, loop.vars[-1]) is None:
+        if walk.is_call(stmt, "accumulate") and isa.stride(stmt.region(0).origin, loop.vars[-1]) is None:
             return "several lanes would update one total"
     for access in walk.accesses(loop.body):
         if access.buffer.root in private and (access.buffer.base or any(map(varies, access.indices))):
             return f"it views {access.buffer.root.name}, or indexes it by the iteration"
     return None
-
-
-def step_of_total(accumulate: Call, var: Var) -> int | None:
-    return arith.stride_along(walk.offset(accumulate.region(0).origin), var)
 
 
 def _operations(exprs: list[Expr]) -> int:
@@ -94,25 +90,22 @@ def _arrangements(loop: Parallel) -> Iterator[Parallel]:
         yield Parallel((*loop.vars[:-2], flat), (*loop.extents[:-2], extent), body)
 
 
-def choose_plan(loop: Parallel, target: Cpu) -> tuple[VectorPlan | None, str]:
-    if not loop.vars:
-        return None, ""
+def choose_plan(loop: Parallel, target: Cpu) -> VectorPlan | str:
+    """The cheapest plan, or why the loop stays scalar."""
     operations = estimated_operations(loop.body)
-    best: VectorPlan | None = None
     accesses = sum(weight * len(walk.own_accesses(stmt)) for stmt, weight in _weighted(loop.body))
-    least: float = operations + accesses
-    obstacle = "vectors would not be faster"
-    for arranged in _arrangements(loop):
+    best, least, obstacle = None, float(operations + accesses), "vectors would not be faster"
+    for arranged in _arrangements(loop) if loop.vars else ():
         if reason := _why_not_vector(arranged):
             obstacle = reason
             continue
         for width in _widths(arranged, operations, target):
             cost, is_ideal = _cost_per_iteration(arranged, width, operations, target)
             if is_ideal:
-                return VectorPlan(arranged, width), ""
+                return VectorPlan(arranged, width)
             if cost < least:
                 best, least = VectorPlan(arranged, width), cost
-    return best, obstacle
+    return best or obstacle
 
 
 def _widths(loop: Parallel, operations: int, target: Cpu) -> list[int]:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from zellige import ir
 from zellige.cpu import isa, prefetch
 from zellige.cpu.target import Cpu
-from zellige.cpu.vector_plans import VectorPlan, choose_plan, step_of_total
+from zellige.cpu.vector_plans import VectorPlan, choose_plan
 from zellige.errors import Located
 from zellige.ir import arith, blocks, build, walk
 from zellige.ir.printer import show
@@ -21,16 +21,14 @@ from zellige.passes.simplify import nest_early_jumps
 
 def vectorize(body: ir.Block, target: Cpu, notes: list[str], prefetches: bool) -> ir.Block:
     def lower(original: ir.Parallel, enclosing: tuple[ir.For, ...]) -> ir.Block:
-        # Extents are evaluated once.
-        lets = [ir.Let(build.var_like(e, "extent"), e) for e in original.extents if e.buffers]
-        names = {let.value: let.var for let in lets}
-        extents = tuple(names.get(extent, extent) for extent in original.extents)
-        loop = ir.Parallel(original.vars, extents, _without_early_jumps(original.body))
-        plan, obstacle = choose_plan(loop, target)
+        lets, header = blocks.with_early_reads(original)  # Extents are evaluated once.
+        loop = ir.Parallel(original.vars, walk.exprs_of(header), _without_early_jumps(original.body))
+        plan = choose_plan(loop, target)
         if loop.vars:
-            outcome = f"{plan.width} lanes" if plan else f"scalar, as {obstacle}"
-            notes.append(Located(f"loop over {' x '.join(map(show, extents))}: {outcome}", original.span))
-        if plan is None:
+            outcome = f"scalar, as {plan}" if isinstance(plan, str) else f"{plan.width} lanes"
+            shape = " x ".join(map(show, loop.extents))
+            notes.append(Located(f"loop over {shape}: {outcome}", original.span))
+        if isinstance(plan, str):
             return (*lets, *_scalar_loops(loop))
         requests = prefetch.ahead_of_vector(plan.loop, plan.width, enclosing) if prefetches else ()
         return (*lets, _vector_loops(plan, requests))
@@ -70,7 +68,7 @@ def _vector_loops(plan: VectorPlan, requests: ir.Block) -> ir.Parallel:
     after: list[ir.Stmt] = []
 
     def keep_total_in_lanes(stmt: ir.Call) -> ir.Block:
-        if step_of_total(stmt, var) != 0:
+        if isa.stride(stmt.region(0).origin, var) != 0:
             return (_in_place(stmt),)
         start, step, finish = _running_total(stmt)
         before.extend(start)

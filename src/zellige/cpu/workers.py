@@ -11,33 +11,33 @@ import functools
 import os
 import sys
 import threading
+from ctypes import c_int, c_void_p
 from pathlib import Path
 
 from zellige.cpu import toolchain
-from zellige.cpu.emit.function import I32, I64, NULL, PTR, TRUE, VOID, Function, Value, constant
+from zellige.cpu.emit.function import I32, I64, NULL, PTR, VOID, Function, Value, constant
 
 _FORKED_WITHOUT_EXEC = 0x40
 """A flag of Linux processes."""
 _MOST_POOL_THREADS = 1024
+_IMPORTING_PROCESS = os.getpid()
 
 _NEXT, _IS_BUSY, _GO, _DONE, _WORK, _JOB = range(6)
 """The words of a helper. Two are locks, and the last two are a function with its job."""
 
-_new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
-_acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
-    ("PyThread_acquire_lock", ctypes.pythonapi)
-)
+_new_lock = ctypes.PYFUNCTYPE(c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+_acquire = ctypes.PYFUNCTYPE(c_int, c_void_p, c_int)(("PyThread_acquire_lock", ctypes.pythonapi))
 
 
 def _word(f: Function, helper: Value, position: int) -> Value:
-    return f.compute(PTR, f"load atomic ptr, {f.advance(helper, 'ptr', position)} acquire, align 8")
+    return f.compute(PTR, f"load atomic ptr, {f.word(helper, position)} acquire, align 8")
 
 
 @functools.cache
 def _pool_source() -> str:
     """`serve` is a helper's life. `start` wakes the idle ones from `first` on, works too, and awaits them."""
     f, helper = Function({}), Value(PTR, "%helper")
-    with f.loop(TRUE, lambda state: state):
+    with f.loop():
         f.call("PyThread_acquire_lock", I32, _word(f, helper, _GO), constant(I32, 1))
         f.do(f"call void {_word(f, helper, _WORK).text}({_word(f, helper, _JOB)})")
         f.call("PyThread_release_lock", VOID, _word(f, helper, _DONE))
@@ -47,13 +47,13 @@ def _pool_source() -> str:
     with f.when(f.binary("or", f.compare("eq", helper, NULL), f.compare("sle", threads, 1))):
         f.do("call void %work(ptr %job)")
         f.end_with("ret void")
-    flag = f.advance(helper, "ptr", _IS_BUSY)
+    flag = f.word(helper, _IS_BUSY)
     # Workers claim blocks until none is left, so helpers that serve another launch are not missed.
     with f.when(f.compare("ne", f.compute(I64, f"atomicrmw xchg {flag}, i64 1 seq_cst"), 0)):
         f.do(f"call void @enlist({helper}, ptr %work, ptr %job, {threads})")
         f.end_with("ret void")
-    f.store(Value(PTR, "%work"), f.advance(helper, "ptr", _WORK))
-    f.store(Value(PTR, "%job"), f.advance(helper, "ptr", _JOB))
+    f.store(Value(PTR, "%work"), f.word(helper, _WORK))
+    f.store(Value(PTR, "%job"), f.word(helper, _JOB))
     f.call("PyThread_release_lock", VOID, _word(f, helper, _GO))
     f.do(f"call void @enlist({helper}, ptr %work, ptr %job, {f.binary('sub', threads, 1)})")
     f.call("PyThread_acquire_lock", I32, _word(f, helper, _DONE), constant(I32, 1))
@@ -69,7 +69,7 @@ class _Pool:
     """Threads that sleep in machine code. No signal ends the wait for them: their job is on a stack."""
 
     def __init__(self) -> None:
-        self._first, self._growing, self._size = ctypes.c_void_p(), threading.RLock(), 0
+        self._first, self._growing, self._size = c_void_p(), threading.RLock(), 0
         self._code = toolchain.load_glue(_pool_source(), first=ctypes.addressof(self._first))
         self._start = self._code["start"]
 
@@ -78,7 +78,7 @@ class _Pool:
         # RuntimeError: the interpreter is shutting down, or can start no more threads.
         with self._growing, contextlib.suppress(RuntimeError):
             while self._size < min(count, _MOST_POOL_THREADS) - 1:
-                helper = (ctypes.c_void_p * 6)(self._first, None, _new_lock(), _new_lock())
+                helper = (c_void_p * 6)(self._first, None, _new_lock(), _new_lock())
                 for lock in (helper[_GO], helper[_DONE]):
                     _acquire(lock, 1)
                 threading.Thread(target=self._serve, args=(helper,), name="zellige", daemon=True).start()
@@ -87,7 +87,7 @@ class _Pool:
         return self._start
 
     def _serve(self, helper: object) -> None:
-        ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._code["serve"])(helper)
+        ctypes.CFUNCTYPE(None, c_void_p)(self._code["serve"])(helper)
 
 
 _pools: dict[int, _Pool] = {}
@@ -109,11 +109,11 @@ def _torch_openmp() -> int | None:
         if flags & _FORKED_WITHOUT_EXEC:
             return None
     except OSError:
-        if sys.platform != "darwin" or _was_forked:
+        if sys.platform != "darwin" or os.getpid() != _IMPORTING_PROCESS:
             return None
     try:
         extension = ctypes.CDLL(sys.modules["torch"]._C.__file__)
-        return ctypes.cast(extension.GOMP_parallel, ctypes.c_void_p).value
+        return ctypes.cast(extension.GOMP_parallel, c_void_p).value
     except (AttributeError, OSError):
         return None
 
@@ -134,15 +134,6 @@ def team() -> tuple[int, int]:
     return (start, count()) if (start := _torch_openmp()) else _own_team(count())
 
 
-_was_forked = False
-
-
-def _forget_threads() -> None:
-    global _was_forked
-    _was_forked = True
-    _pools.clear()
-    _torch_openmp.cache_clear()
-
-
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_threads)
+    os.register_at_fork(after_in_child=_pools.clear)
+    os.register_at_fork(after_in_child=_torch_openmp.cache_clear)

@@ -43,21 +43,20 @@ def through_float32(expr: Expr) -> Expr | None:
     if not _is_stored_only(source.dtype):
         return None
     if expr.op in ("neg", "abs", "copysign") and source.dtype == dtypes.float8_e5m2:
-        return _change_sign(expr)
+        return change_sign(expr)
     result = build.op(expr.op, *(build.cast(arg, float32) for arg in expr.args))
     if expr.dtype != source.dtype or isinstance(result, Const):
         return build.cast(result, expr.dtype)
     return Op("cast", (result,), expr.dtype)
 
 
-def _change_sign(expr: Op) -> Expr:
-    """A trip through float32 would saturate an infinity."""
-    code, model = (build.reinterpret(arg, dtypes.uint8) for arg in (expr.args[0], expr.args[-1]))
-    magnitude = op("bit_and", code, 0x7F)
-    if expr.op == "neg":
-        return build.reinterpret(op("bit_xor", code, 0x80), expr.dtype)
-    signed = op("bit_or", magnitude, op("bit_and", model, 0x80))
-    return build.reinterpret(magnitude if expr.op == "abs" else signed, expr.dtype)
+def change_sign(expr: Op) -> Expr:
+    """`neg`, `abs` or `copysign` on the bits. A trip through float32 may saturate, or change a NaN."""
+    word, sign = dtypes.unsigned(expr.dtype.bits), 1 << expr.dtype.bits - 1
+    code, model = (build.reinterpret(arg, word) for arg in (expr.args[0], expr.args[-1]))
+    code = op("bit_xor", code, sign) if expr.op == "neg" else op("bit_and", code, sign - 1)
+    signed = op("bit_or", code, op("bit_and", model, sign)) if expr.op == "copysign" else code
+    return build.reinterpret(signed, expr.dtype)
 
 
 def _is_stored_only(dtype: DType) -> bool:

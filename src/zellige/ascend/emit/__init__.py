@@ -1,2 +1,2 @@
 """Prints a lowered kernel as one function in MLIR's standard dialects. Each file builds on the one before:
-`text`, `expressions`, `accesses`, `statements`."""
+`text`, `expressions`, `regions`, `accesses`, `statements`."""

@@ -3,21 +3,20 @@
 An access whose indices are linear in the counters is one slice, cut short where it leaves the buffer or a
 condition fails. Any counter that prevents this becomes a loop around the access, and the rest are tried
 again: so `x[rows[i], j]` copies a row at a time, and `x[i, columns[j]]` a column.
-
-An on-chip buffer is a tensor value, which a store replaces and which loops and branches carry.
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from zellige import dtypes
 from zellige.ascend import numbers
-from zellige.ascend.emit.expressions import Expressions
+from zellige.ascend.emit.regions import Regions
 from zellige.ascend.emit.text import Axes, Size, Value, listed, shape_of, shaped
 from zellige.ascend.target import Chip
 from zellige.ir import Buffer, Const, Expr, Load, Var, arith, build, walk
-from zellige.ir.facts import Facts, slack
+from zellige.ir.facts import slack
 
 
 class Dimension(NamedTuple):
@@ -56,65 +55,17 @@ class Memref(NamedTuple):
         return f"memref<{shaped(self.sizes, self.element)}, strided<{strides}, offset: {self.offset}>>"
 
 
-class Accesses(Expressions):
+class Accesses(Regions):
     def __init__(self, chip: Chip, written: set[Buffer]) -> None:
-        super().__init__(chip)
-        self.written, self.facts = written, Facts()
-        self.tiles: dict[Buffer, Value] = {}
+        super().__init__(chip, written)
         self.pointers: dict[tuple[Buffer, str, bool], str] = {}
         """By tensor and type of element. Atomics have their own, or the compiler locks them to a load."""
         self.looped: dict[str, None] = {}
         """The accesses that became loops."""
 
-    def tile(self, buffer: Buffer) -> Value:
-        if buffer in self.tiles:
-            return self.tiles[buffer]
-        # Huawei's compiler refuses to carry a tile that was never written, and drops an unused fill.
-        zero = self.constant("0x0", numbers.element_type(buffer.dtype, self.chip))
-        return self.into_new("fill -> $", zero, buffer.static_shape) if buffer.size != 1 else zero
-
-    def forget(self, changed: Iterable[Buffer]) -> None:
-        """Drop the values that were read from these buffers. Any two tensors may overlap."""
-        places = {buffer.scope if buffer.scope == "global" else buffer for buffer in changed}
-        for key in [key for key in self.known if isinstance(key, Expr) and key.buffers]:
-            if any(b in places or ("global" in places and b.root in self.written) for b in key.buffers):
-                del self.known[key]
-
-    def carrying(self, changed: Sequence[Buffer], emit: Callable[..., list[Value]]) -> None:
-        """`emit(first, run)` emits a loop or a branch in which `changed` are written, and gives its results.
-
-        In its regions, `run(carried, body)` calls `body` on those tiles, and gives them as it leaves them.
-        """
-        tiles, outside = [buffer for buffer in changed if buffer.scope != "global"], self.tiles
-
-        def run(carried: Sequence[Value], body: Callable[[], object]) -> list[Value]:
-            self.tiles = outside | dict(zip(tiles, carried, strict=True))
-            body()
-            return [self.tiles[buffer] for buffer in tiles]
-
-        self.forget(changed)
-        self.tiles = outside | dict(zip(tiles, emit([*map(self.tile, tiles)], run), strict=True))
-
-    def count(self, var: Var, extent: Expr, changed: Sequence[Buffer], body: Callable[[], object]) -> None:
-        """A loop, in which `var` is a scalar."""
-        trips, lanes, facts = self.index(extent), self.lanes, self.facts
-        self.lanes = tuple(axis for axis in lanes if axis is not var)
-        self.facts = facts.inside_loop(var, extent)
-
-        def emit(first: list[Value], run: Callable[..., list[Value]]) -> list[Value]:
-            def trip(counter: Value, carried: list[Value]) -> list[Value]:
-                integers = self.type_of(numbers.index_type(var))
-                self.known[var] = self.pure(f"arith.index_cast {counter} to $", integers)
-                return run(carried, body)
-
-            return self.loop(trips, first, trip)
-
-        self.carrying(changed, emit)
-        self.lanes, self.facts = lanes, facts
-
-    def _in_a_loop(self, axis: Var, changed: Buffer, about: Buffer, body: Callable[[], object]) -> None:
+    def _in_a_loop(self, axis: Var, changed: Buffer, about: Buffer) -> AbstractContextManager[None]:
         self.looped[f"{about.name} is accessed in a loop over {axis.name}"] = None
-        self.count(axis, arith.lift(axis.hi + 1), (changed,), body)
+        return self.count(axis, arith.lift(axis.hi + 1), [changed])
 
     def _split(self, dimension: Dimension) -> Iterator[Dimension]:
         """Give each counter an axis of its own: `32 * g + j` of 256 is `g` of 8, and `j` of 32."""
@@ -181,11 +132,15 @@ class Accesses(Expressions):
         if isinstance(box, Var):
             axes = self.axes_of(element)
             gathered = Load(build.buffer("gathered", buffer.dtype, shape_of(axes), "fragment"), axes)
-            self._in_a_loop(box, gathered.buffer, buffer, lambda: self.store(gathered, element))
+            with self._in_a_loop(box, gathered.buffer, buffer):
+                self.store(gathered, element)
             return self.load(gathered)
         zero = self.constant("0x0", numbers.element_type(buffer.dtype, self.chip))
         if box.guard == build.FALSE:
             value = zero
+        elif buffer.scope == "global" and not box.axes and buffer.root not in self.written:
+            # The scalar unit reads through a cache, which does not see what copies write.
+            value = self._read_scalar(buffer, box)
         elif buffer.scope == "global":
             value = self._read_tensor(buffer, box, zero)
         else:
@@ -216,7 +171,8 @@ class Accesses(Expressions):
         buffer, is_global = element.buffer, element.buffer.scope == "global"
         box = self._box(element, conditions if is_global else (), self.axes_of(value, *conditions))
         if isinstance(box, Var):
-            return self._in_a_loop(box, buffer, buffer, lambda: self._store(element, value, conditions, op))
+            with self._in_a_loop(box, buffer, buffer):
+                return self._store(element, value, conditions, op)
         if box.guard == build.FALSE:
             return None
         if not is_global:
@@ -275,18 +231,19 @@ class Accesses(Expressions):
         text = f"memref.subview {name}{box} : {kind} to {part.type}"
         return part._replace(name=name if is_whole else self.define(text))
 
+    def _read_scalar(self, buffer: Buffer, box: Box) -> Value:
+        if box.guard == build.TRUE:
+            source = self._window(buffer, box)
+            name = self.define(f"memref.load {source.name}{self.at((0,))} : {source.type}")
+            return Value(name, source.element)
+        cell, inside = build.buffer("scalar", buffer.dtype, (), "local"), box._replace(guard=build.TRUE)
+        for exists in self.arms(box.guard, [cell]):
+            if exists:
+                self.tiles[cell] = self._read_scalar(buffer, inside)
+        return self.tiles.pop(cell)
+
     def _read_tensor(self, buffer: Buffer, box: Box, zero: Value) -> Value:
         element, shape, firsts = zero.element, shape_of(box.axes) or (1,), box.firsts or [arith.ZERO]
-
-        def read_scalar() -> list[Value]:
-            source = self._window(buffer, box._replace(guard=build.TRUE))
-            return [Value(self.define(f"memref.load {source.name}{self.at((0,))} : {source.type}"), element)]
-
-        # The scalar unit reads through a cache, which does not see what copies write.
-        if not box.axes and buffer.root not in self.written:
-            if box.guard == build.TRUE:
-                return read_scalar()[0]
-            return self.branch(self.value(box.guard), [zero], read_scalar, lambda: [zero])[0]
         source, kind = self._window(buffer, box), f"memref<{shaped(shape, element)}>"
         name = self.define(f"memref.alloc() : {kind}")
         is_whole = build.all_of((box.guard, *map(build.compare, ["eq"] * len(shape), box.counts, shape)))

@@ -156,7 +156,7 @@ class Expressions(Text):
         first = self.define(f"linalg.fill ins({self.value(neutral)}) outs({blank} : {total}) -> {total}")
         reduced = self.define(
             f"linalg.reduce ins({value}) outs({first} : {total}) dimensions = {[*map(axes.index, over)]} "
-            f"(%term: {element}, %total: {element}) {{ %both = {numbers.instruction(name, dtype)} "
+            f"(%term: {element}, %total: {element}) {{ %both = {numbers.combining(name, dtype)} "
             f"%term, %total : {element} linalg.yield %both : {element} }}"
         )
         result = reduced if kept else self.define(f"tensor.extract {reduced}[] : {total}")

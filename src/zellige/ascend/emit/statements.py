@@ -4,8 +4,6 @@ Its arguments are some that the compiler uses, the tensors, the scalars, the siz
 and a core's place in it, on three axes of which we use one. The cores take the kernel's blocks in turn.
 """
 
-import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 from zellige import dtypes, ir
@@ -42,15 +40,12 @@ def function(kernel: ir.Kernel, scalars: list[ir.Var], chip: Chip, is_aliased: b
     core = body.named(launch[3], arith.counter("core", cores))
     turns = arith.ceildiv(arith.sub(arith.product(kernel.grid), core), cores)
     turn = arith.counter("turn", turns)
-
-    def one_block() -> None:
+    with body.count(turn, turns, []):
         places = arith.unravel(arith.mul_add(turn, cores, core), kernel.grid[::-1])
         for var, place in zip(kernel.blocks, places[::-1], strict=True):
             body.known[var] = body.value(body.integer(place, numbers.index_type(var)))
         body.facts = body.facts.inside_loops(kernel.blocks, kernel.grid)
         body.block(kernel.body)
-
-    body.count(turn, turns, (), one_block)
     pointers = [f"{name}: memref<?x{element}>" for (_, element, _), name in body.pointers.items()]
     parameters = ["%lock: memref<?xi8>", "%workspace: memref<?xi8>", *pointers, *map(str, given + launch)]
     mode = "mix" if walk.calls(kernel.body, "matmul") else "aiv"
@@ -97,8 +92,13 @@ class _Statements(Accesses):
                 self.block(body)
                 self.known, self.lanes = known, ()
                 self.forget(walk.written_roots(body))
-            case ir.If():
-                self._if(stmt)
+            case ir.If(condition, then, otherwise):
+                if self.axes_of(condition := self.read_now(condition)):
+                    self.block(then, *build.conjuncts(condition))
+                    self.block(otherwise, build.not_(condition))
+                else:
+                    for holds in self.arms(condition, walk.roots(walk.writes((stmt,)))):
+                        self.block(then if holds else otherwise)
             case ir.For(var, extent, body):
                 extent = self.read_now(extent)
                 trips, conditions = extent, []
@@ -106,42 +106,15 @@ class _Statements(Accesses):
                     own = build.select(build.all_of(self.mask), extent, arith.ZERO)
                     most = self.fold("max", build.cast(own, numbers.index_type(own)), self.axes_of(own))
                     trips, conditions = build.cast(most, dtypes.index), [build.compare("lt", var, extent)]
-                self.count(var, trips, walk.roots(walk.writes(body)), lambda: self.block(body, *conditions))
-            case ir.While(_, body):
-                self.carrying(walk.roots(walk.writes(body)), functools.partial(self._while, stmt))
+                with self.count(var, trips, walk.roots(walk.writes(body))):
+                    self.block(body, *conditions)
+            case ir.While(condition, body):
+                # It goes on while any iteration does.
+                over = self.axes_of(own := build.all_of((*self.mask, condition)))
+                with self.repeat(lambda: self.fold("max", own, over), walk.roots(walk.writes(body))):
+                    self.block((ir.If(condition, body),) if over else body)
             case _:
                 raise AssertionError(f"cannot emit {stmt}")
-
-    def _if(self, stmt: ir.If) -> None:
-        condition, facts = self.read_now(stmt.condition), self.facts
-        if self.axes_of(condition):
-            self.block(stmt.then, *build.conjuncts(condition))
-            self.block(stmt.otherwise, build.not_(condition))
-            return
-        test = self.value(condition)
-
-        def emit(first: list[Value], run: Callable[..., list[Value]]) -> list[Value]:
-            def arm(block: ir.Block, holds: ir.Expr) -> list[Value]:
-                self.facts = facts.given(holds)
-                return run(first, lambda: self.block(block))
-
-            then = functools.partial(arm, stmt.then, condition)
-            return self.branch(test, first, then, lambda: arm(stmt.otherwise, build.not_(condition)))
-
-        self.carrying(walk.roots(walk.writes((stmt,))), emit)
-        self.facts = facts
-
-    def _while(self, stmt: ir.While, first: list[Value], run: Callable[..., list[Value]]) -> list[Value]:
-        """Goes on while any iteration does."""
-        condition = build.all_of((*self.mask, stmt.condition))
-        over = self.axes_of(condition)
-        body = (ir.If(stmt.condition, stmt.body),) if over else stmt.body
-
-        def goes_on(carried: list[Value]) -> Value:
-            run(carried, lambda: None)
-            return self.value(self.fold("max", condition, over))
-
-        return self.repeat(first, goes_on, lambda carried: run(carried, lambda: self.block(body)))
 
     def _matmul(self, call: ir.Call) -> Value:
         m, n, k = self.lanes

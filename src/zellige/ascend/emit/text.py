@@ -1,7 +1,7 @@
-"""MLIR text: values, operations on whole tiles, and the regions of loops and branches."""
+"""MLIR text: values, and operations on whole tiles."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from zellige.errors import Span
@@ -42,9 +42,6 @@ class Value(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.name} : {self.type}"
-
-
-Body = Callable[..., Sequence[Value]]
 
 
 class Text:
@@ -129,62 +126,6 @@ class Text:
         operands = f"{part.name} into {tile.name}{_slice(at, sizes, steps)}"
         return self.pure(f"tensor.insert_slice {operands} : {part.type} into $", *tile[1:])
 
-    def region(self, body: Body, *arguments: object) -> None:
-        """`body` emits its operations, and gives what it yields."""
-        outside, span = self.known, self.span
-        self.known, self.depth = dict(outside), self.depth + 1
-        results = body(*arguments)
-        self.line("scf.yield" + f" {_names(results)} : {_types(results)}" * bool(results))
-        self.known, self.depth, self.span = outside, self.depth - 1, span
-        self.line("}")
-
-    def _open(self, header: str, like: Sequence[Value]) -> list[Value]:
-        results = self._like(like)
-        self.line(f"{_names(results)} = {header} {{" if results else f"{header} {{")
-        return results
-
-    def _like(self, values: Sequence[Value]) -> list[Value]:
-        return [Value(next(self.names), value.element, value.shape) for value in values]
-
-    def loop(self, count: str, first: Sequence[Value], body: Body) -> list[Value]:
-        """`body(counter, carried)` gives the next values to carry."""
-        counter, carried = Value(next(self.names), "index"), self._like(first)
-        zero, one = (self.constant(number, "index").name for number in (0, 1))
-        header = f"scf.for {counter.name} = {zero} to {count} step {one}"
-        carries = f" iter_args({_pairs(carried, first)}) -> ({_types(first)})" * bool(first)
-        results = self._open(header + carries, first)
-        self.region(body, counter, carried)
-        return results
-
-    def repeat(self, first: Sequence[Value], goes_on: Callable[..., Value], body: Body) -> list[Value]:
-        tested, carried, types = self._like(first), self._like(first), _types(first)
-        results = self._open(f"scf.while ({_pairs(tested, first)}) : ({types}) -> ({types})", first)
-        outside, self.known = self.known, dict(self.known)
-        self.line(f"scf.condition({goes_on(tested).name}) {_names(tested)}" + f" : {types}" * bool(first))
-        self.known = outside
-        self.line(f"}} do {{ ^body({', '.join(map(str, carried))}):")
-        self.region(body, carried)
-        return results
-
-    def branch(self, test: Value, like: Sequence[Value], then: Body, otherwise: Body) -> list[Value]:
-        results = self._open(f"scf.if {test.name} -> ({_types(like)})", like)
-        self.region(then)
-        self.line("else {")
-        self.region(otherwise)
-        return results
-
 
 def _slice(starts: Sequence[Size], sizes: Sizes, steps: Steps) -> str:
     return listed(starts, [size or 1 for size in sizes], steps or [1] * len(sizes))
-
-
-def _names(values: Sequence[Value]) -> str:
-    return ", ".join(value.name for value in values)
-
-
-def _types(values: Sequence[Value]) -> str:
-    return ", ".join(value.type for value in values)
-
-
-def _pairs(inner: Sequence[Value], outer: Sequence[Value]) -> str:
-    return ", ".join(f"{a.name} = {b.name}" for a, b in zip(inner, outer, strict=True))

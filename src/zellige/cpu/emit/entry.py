@@ -2,17 +2,14 @@
 
     launch(report, grid_x, grid_y, grid_z, *arguments)
 
-It puts its arguments in a job, eight bytes each, and releases the interpreter's lock while workers
-run that job. `report` is the address of the function that receives prints and failed assertions.
-Only the stable ABI of CPython is used.
+It puts its arguments in a job, and releases the interpreter's lock while workers run that job. `report` is
+the address of the function that receives prints and failed assertions. It uses only CPython's stable ABI.
 """
-
-from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from zellige.cpu.emit.function import I32, I64, NULL, PTR, VOID, Function, Type, Value, constant, zero
+from zellige.cpu.emit.function import I64, NULL, PTR, VOID, Function, Type, Value, constant
 
 ENTRY_POINT = "launch"
 _CALLED = """
@@ -21,9 +18,9 @@ _CALLED = """
 """
 PYTHON_FUNCTIONS = _CALLED.split()
 
-REPORT, GRID, ARGUMENTS = 0, 1, 4
-"""Positions in a job."""
-_WORDS_PER_LINE = 8
+NEXT_BLOCK, WORKERS, IS_OUT_OF_MEMORY, BLOCKS, GIVEN = 0, 8, 9, 10, 11
+"""The words of a job, which end with those given to `launch`. All workers write the first, so it has a
+cache line of its own."""
 
 
 class Context(NamedTuple):
@@ -37,31 +34,9 @@ class Context(NamedTuple):
     keep_alive: object
 
 
-class Job(NamedTuple):
-    """The addresses of a job's fields."""
-
-    start: Value
-    workers: Value
-    next_block: Value
-    """On a cache line of its own, since all workers write it."""
-    is_out_of_memory: Value
-
-    @staticmethod
-    def at(f: Function, start: Value, parameters: int) -> Job:
-        words = (parameters, parameters + _WORDS_PER_LINE, parameters + _WORDS_PER_LINE + 1)
-        return Job(start, *(f.advance(start, "i64", word) for word in words))
-
-    def parameter(self, f: Function, position: int, kind: Type) -> Value:
-        return f.load(kind, f.advance(self.start, "i64", position))
-
-    def blocks(self, f: Function) -> Value:
-        x, y, z = (self.parameter(f, GRID + axis, I64) for axis in range(3))
-        return f.binary("mul", f.binary("mul", x, y), z)
-
-
 def define_entry_point(f: Function, types: Sequence[Type], most_inline_blocks: int) -> str:
     """A grid of up to `most_inline_blocks` runs on the calling thread alone."""
-    job = Job.at(f, f.slot(8 * (len(types) + 2 * _WORDS_PER_LINE)), len(types))
+    job = f.slot(8 * (GIVEN + len(types)))
 
     def item(sequence: Value, position: int) -> Value:
         return f.call("PyTuple_GetItem", PTR, sequence, constant(I64, position))
@@ -72,41 +47,36 @@ def define_entry_point(f: Function, types: Sequence[Type], most_inline_blocks: i
     def integer(number: Value) -> Value:
         return f.call("PyLong_AsUnsignedLongLongMask", I64, number)
 
-    def return_if(condition: Value, result: Callable[[], Value]) -> None:
-        with f.when(condition):
-            f.end_with(f"ret {result()}")
-
-    # Returning null without an exception makes Python raise SystemError.
-    return_if(f.compare("ne", Value(I64, "%count"), len(types)), lambda: NULL)
-    for position, kind in enumerate(types):
-        number = f.load(PTR, f.advance(Value(PTR, "%arguments"), "ptr", position))
-        value = f.call("PyFloat_AsDouble", kind, number) if kind.element == "double" else integer(number)
-        f.store(value, f.advance(job.start, "i64", position))
-    return_if(f.compare("ne", f.call("PyErr_Occurred", PTR), NULL), lambda: NULL)
-    for field, first in ((job.workers, 1), (job.next_block, 0), (job.is_out_of_memory, 0)):
-        f.store(constant(I64, first), field)
-
-    def ask_for_team() -> Value:
-        team = f.call("PyObject_CallNoArgs", PTR, from_context("team"))
-        return_if(f.compare("eq", team, NULL), lambda: NULL)
-        starter, workers = (integer(item(team, position)) for position in range(2))
-        f.call("Py_DecRef", VOID, team)
-        f.store(workers, job.workers)
-        return starter
-
-    is_large = f.compare("sgt", job.blocks(f), min(most_inline_blocks, 1 << 62))
-    starter = f.convert("inttoptr", f.choose(is_large, ask_for_team, lambda: zero(I64)), "ptr")
-    workers = f.resize(f.load(I64, job.workers), I32.element, False)
-    thread_state = f.call("PyEval_SaveThread", PTR)
-    f.choose(
-        f.compare("sgt", workers, 1),
-        lambda: f.do(f"call void {starter.text}(ptr @work, {job.start}, {workers}, i32 0)"),
-        lambda: f.do(f"call void @work({job.start})"),
-    )
-    f.call("PyEval_RestoreThread", VOID, thread_state)
-    failed = f.compare("ne", f.load(I64, job.is_out_of_memory), 0)
-    return_if(failed, lambda: f.call("PyObject_CallNoArgs", PTR, from_context("out_of_memory")))
-    result = from_context("result")
-    f.call("Py_IncRef", VOID, result)
-    f.do(f"ret {result}")
+    with f.scope("failure"):
+        # Returning null without an exception makes Python raise SystemError.
+        f.jump_unless(f.compare("eq", Value(I64, "%count"), len(types)), "failure")
+        for position, kind in enumerate(types):
+            number = f.load(PTR, f.word(Value(PTR, "%arguments"), position))
+            value = f.call("PyFloat_AsDouble", kind, number) if kind.element == "double" else integer(number)
+            f.store(value, f.word(job, GIVEN + position))
+        f.jump_unless(f.compare("eq", f.call("PyErr_Occurred", PTR), NULL), "failure")
+        x, y, z = (f.load(I64, f.word(job, GIVEN + position)) for position in (1, 2, 3))
+        blocks, starter = f.binary("mul", f.binary("mul", x, y), z), f.slot(8)
+        for word, first in ((WORKERS, 1), (NEXT_BLOCK, 0), (IS_OUT_OF_MEMORY, 0)):
+            f.store(constant(I64, first), f.word(job, word))
+        f.store(blocks, f.word(job, BLOCKS))
+        with f.when(f.compare("sgt", blocks, min(most_inline_blocks, 1 << 62))):
+            team = f.call("PyObject_CallNoArgs", PTR, from_context("team"))
+            f.jump_unless(f.compare("ne", team, NULL), "failure")
+            f.store(integer(item(team, 0)), starter)
+            f.store(integer(item(team, 1)), f.word(job, WORKERS))
+            f.call("Py_DecRef", VOID, team)
+        workers = f.resize(f.load(I64, f.word(job, WORKERS)), "i32", False)
+        thread_state = f.call("PyEval_SaveThread", PTR)
+        f.choose(
+            f.compare("sgt", workers, 1),
+            lambda: f.do(f"call void {f.load(PTR, starter).text}(ptr @work, {job}, {workers}, i32 0)"),
+            lambda: f.do(f"call void @work({job})"),
+        )
+        f.call("PyEval_RestoreThread", VOID, thread_state)
+        with f.when(f.compare("ne", f.load(I64, f.word(job, IS_OUT_OF_MEMORY)), 0)):
+            f.end_with(f"ret {f.call('PyObject_CallNoArgs', PTR, from_context('out_of_memory'))}")
+        f.call("Py_IncRef", VOID, result := from_context("result"))
+        f.end_with(f"ret {result}")
+    f.do(f"ret {NULL}")
     return f.define(f"ptr @{ENTRY_POINT}(ptr %context, ptr %arguments, i64 %count) noinline optnone nounwind")

@@ -1,7 +1,6 @@
 """LLVM assembly under construction: types, values, instructions and structured control flow."""
 
-from __future__ import annotations
-
+import itertools
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -21,7 +20,7 @@ class Type(NamedTuple):
     def __str__(self) -> str:
         return f"<{self.lanes} x {self.element}>" if self.lanes else self.element
 
-    def of(self, element: str) -> Type:
+    def of(self, element: str) -> "Type":
         return Type(element, self.lanes)
 
     @property
@@ -49,6 +48,10 @@ class Value(NamedTuple):
     def lanes(self) -> int:
         return self.type.lanes
 
+    @property
+    def is_literal(self) -> bool:
+        return not self.text.startswith("%")
+
 
 def _literal(element: str, number: float) -> str:
     if element in _FLOAT_BITS:
@@ -69,10 +72,6 @@ def constants(element: str, numbers: Iterable[int]) -> Value:
     return Value(Type(element, len(entries)), f"<{', '.join(entries)}>")
 
 
-def is_literal(value: Value) -> bool:
-    return not value.text.startswith("%")
-
-
 def zero(kind: Type) -> Value:
     return Value(kind, "zeroinitializer")
 
@@ -91,12 +90,12 @@ class Function:
 
     def __init__(self, declarations: dict[str, None]) -> None:
         self.declarations = declarations
-        self.scopes: list[dict[object, Value]] = [{}]
-        """What has been computed in the blocks that dominate the current one, outermost first."""
+        self.known: dict[object, Value] = {}
+        """What has been computed in the blocks that dominate the current one."""
+        self._jumps: dict[str, str] = {}
         self._slots: list[str] = []
         self._lines: list[str] = []
-        self._count = 0
-        self._block = "entry"
+        self._names, self._block = (f"v{number}" for number in itertools.count()), "entry"
 
     def define(self, header: str) -> str:
         return "\n".join([f"define {header} {{", "entry:", *self._slots, *self._lines, "}", ""])
@@ -105,25 +104,13 @@ class Function:
         self._lines.append(f"  {text}")
 
     def compute(self, kind: Type, text: str) -> Value:
-        self._count += 1
-        self._lines.append(f"  %v{self._count} = {text}")
-        return Value(kind, f"%v{self._count}")
+        self.do(f"%{(name := next(self._names))} = {text}")
+        return Value(kind, f"%{name}")
 
     def slot(self, size_bytes: int) -> Value:
         """Stack memory, aligned for any vector."""
-        self._count += 1
-        self._slots.append(f"  %v{self._count} = alloca [{size_bytes} x i8], align 64")
-        return Value(PTR, f"%v{self._count}")
-
-    def recall(self, key: object) -> Value | None:
-        for scope in reversed(self.scopes):
-            if (value := scope.get(key)) is not None:
-                return value
-        return None
-
-    def remember(self, key: object, value: Value) -> Value:
-        self.scopes[-1][key] = value
-        return value
+        self._slots.append(f"  %{(name := next(self._names))} = alloca [{size_bytes} x i8], align 64")
+        return Value(PTR, f"%{name}")
 
     def binary(self, name: str, a: Value, b: Value | float) -> Value:
         right = b if isinstance(b, Value) else constant(a.type, b)
@@ -156,7 +143,7 @@ class Function:
         if value.lanes or not lanes:
             return value
         kind = Type(value.type.element, lanes)
-        if is_literal(value) and kind.element != "ptr":
+        if value.is_literal and kind.element != "ptr":
             return Value(kind, f"splat ({value})")
         first = self.compute(kind, f"insertelement {kind} poison, {value}, i32 0")
         return self.compute(kind, f"shufflevector {first}, {kind} poison, <{lanes} x i32> zeroinitializer")
@@ -188,8 +175,11 @@ class Function:
         return [self.shuffle(value, None, range(s, s + lanes)) for s in starts] if starts[1:] else [value]
 
     def call(self, name: str, result: Type, *args: Value, flags: str = "") -> Value:
-        self.declarations[f"declare {result} @{name}({', '.join(str(arg.type) for arg in args)})"] = None
-        text = f"call {flags} {result} @{name}({', '.join(map(str, args))})"
+        """A name without `@` or `%` is that of a function outside the module."""
+        if name[0] not in "@%":
+            name = f"@{name}"
+            self.declarations[f"declare {result} {name}({', '.join(str(arg.type) for arg in args)})"] = None
+        text = f"call {flags} {result} {name}({', '.join(map(str, args))})"
         if result != VOID:
             return self.compute(result, text)
         self.do(text)
@@ -206,111 +196,102 @@ class Function:
         kind = Type("ptr", steps.lanes or pointer.lanes)
         return self.compute(kind, f"getelementptr {element}, {pointer}, {steps}")
 
+    def word(self, pointer: Value, position: int) -> Value:
+        return self.advance(pointer, "i64", position)
+
     def load(self, kind: Type, pointer: Value, volatile: bool = False) -> Value:
         return self.compute(kind, f"load {'volatile ' * volatile}{kind}, {pointer}, align 1")
 
     def store(self, value: Value, pointer: Value, volatile: bool = False) -> None:
         self.do(f"store {'volatile ' * volatile}{value}, {pointer}, align 1")
 
-    def label(self) -> str:
-        self._count += 1
-        return f"b{self._count}"
+    def clear(self, pointer: Value, size_bytes: int) -> None:
+        self.call("llvm.memset.p0.i64", VOID, pointer, zero(I8), constant(I64, size_bytes), zero(I1))
 
-    def start(self, label: str) -> None:
-        self._lines.append(f"{label}:")
-        self._block = label
+    def spill(self, value: Value) -> Value:
+        """The address of a copy of a vector on the stack."""
+        self.store(value, slot := self.slot(value.lanes * value.type.element_bits // 8))
+        return slot
 
-    def jump(self, label: str) -> None:
-        self.do(f"br label %{label}")
+    def bits_of(self, mask: Value) -> Value:
+        return self.bitcast(mask, Type(f"i{mask.lanes or 1}"))
 
-    def end_with(self, terminator: str) -> None:
-        """Whatever follows is never reached."""
-        self.do(terminator)
-        self.start(self.label())
+    def all_lanes(self, mask: Value) -> Value:
+        return self.compare("eq", self.bits_of(mask), -1) if mask.lanes else mask
 
-    def branch(self, condition: Value, then: str, otherwise: str, likely: bool = False) -> None:
-        self.do(f"br {condition}, label %{then}, label %{otherwise}{_LIKELY * likely}")
+    # Control flow
+
+    def end_with(self, terminator: str, following: str = "") -> None:
+        """End the current block, and start one with the label `following`, or one that is never reached."""
+        self._block = following or next(self._names)
+        self._lines += f"  {terminator}", f"{self._block}:"
 
     @contextmanager
-    def scope(self) -> Iterator[None]:
-        self.scopes.append({})
+    def scope(self, left_by: str = "") -> Iterator[None]:
+        """What is computed inside is not known afterwards. Jumps of the kind `left_by` go to its end."""
+        outer, end = (self.known, self._jumps), next(self._names)
+        self.known, self._jumps = dict(self.known), self._jumps | {left_by: end}
         yield
-        self.scopes.pop()
+        self.known, self._jumps = outer
+        if left_by:
+            self.end_with(f"br label %{end}", end)
+
+    def jump(self, kind: str) -> None:
+        self.end_with(f"br label %{self._jumps[kind]}")
+
+    def jump_unless(self, condition: Value, kind: str, likely: bool = False) -> None:
+        if condition != TRUE:
+            on = next(self._names)
+            self.end_with(f"br {condition}, label %{on}, label %{self._jumps[kind]}{_LIKELY * likely}", on)
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
-        if condition == TRUE:
-            with self.scope():
-                yield
-            return
-        inside, after = self.label(), self.label()
-        self.branch(condition, inside, after)
-        self.start(inside)
-        with self.scope():
+        with self.scope("else" if condition != TRUE else ""):
+            self.jump_unless(condition, "else")
             yield
-        self.jump(after)
-        self.start(after)
 
     def choose(self, condition: Value, then: _Arm, otherwise: _Arm, likely: bool = False) -> Value:
         """Run one of two arms, and return its value if they give values."""
         if condition == TRUE:
             with self.scope():
                 return then() or Value(VOID, "")
-        labels, after = (self.label(), self.label()), self.label()
-        self.branch(condition, *labels, likely)
-        incoming = []
-        for label, arm in zip(labels, (then, otherwise), strict=True):
-            self.start(label)
-            with self.scope():
-                value = arm()
-            incoming.append(f"[{value.text if value else ''}, %{self._block}]")
-            self.jump(after)
-        self.start(after)
-        if value is None:
+        with self.scope("join"):
+            with self.scope("else"):
+                self.jump_unless(condition, "else", likely)
+                first, first_block = then(), self._block
+                self.jump("join")
+            second, second_block = otherwise(), self._block
+        if first is None or second is None:
             return Value(VOID, "")
-        return self.compute(value.type, f"phi {value.type} {', '.join(incoming)}")
+        incoming = f"[{first.text}, %{first_block}], [{second.text}, %{second_block}]"
+        return self.compute(first.type, f"phi {first.type} {incoming}")
 
     @contextmanager
-    def loop(self, first: Value, advance: Callable[[Value], Value]) -> Iterator[tuple[Value, str, str]]:
-        """An endless loop over a state. Yields the state, and the labels of `continue` and `break`."""
-        head, latch, after, before = self.label(), self.label(), self.label(), self._block
-        self.jump(head)
-        self.start(head)
-        position = len(self._lines)
-        state = self.compute(first.type, "")
-        with self.scope():
-            yield state, latch, after
-        self.jump(latch)
-        self.start(latch)
-        following = advance(state)
-        self._lines[position] += f"phi {first.type} [{first.text}, %{before}], [{following.text}, %{latch}]"
-        self.jump(head)
-        self.start(after)
+    def loop(self, first: Value = TRUE, advance: Callable[[Value], Value] | None = None) -> Iterator[Value]:
+        """An endless loop over a state, with the jumps "break" and "continue"."""
+        with self.scope("break"):
+            before, head = self._block, next(self._names)
+            self.end_with(f"br label %{head}", head)
+            position, state = len(self._lines), self.compute(first.type, f"phi {first.type} ")
+            with self.scope("continue"):
+                yield state
+            following = advance(state) if advance else state
+            self._lines[position] += f"[{first.text}, %{before}], [{following.text}, %{self._block}]"
+            self.end_with(f"br label %{head}")
 
     @contextmanager
     def counting(self, first: Value, end: Value | int) -> Iterator[Value]:
-        with self.loop(first, lambda number: self.binary("add", number, 1)) as (number, _, after):
-            self.leave_unless(self.compare("slt", number, end), after)
+        with self.loop(first, lambda number: self.binary("add nuw nsw", number, 1)) as number:
+            self.jump_unless(self.compare("slt", number, end), "break")
             yield number
 
-    def leave_unless(self, condition: Value, label: str) -> None:
-        onward = self.label()
-        self.branch(condition, onward, label)
-        self.start(onward)
-
-    def bits_of(self, mask: Value) -> Value:
-        return self.bitcast(mask, Type(f"i{mask.lanes}"))
-
-    def all_lanes(self, mask: Value) -> Value:
-        return self.compare("eq", self.bits_of(mask), -1) if mask.lanes else mask
-
     @contextmanager
-    def each_lane(self, mask: Value) -> Iterator[Value]:
-        """A loop over the numbers of the lanes on which `mask` holds."""
-
-        def drop_lowest(bits: Value) -> Value:
-            return self.binary("and", bits, self.binary("sub", bits, 1))
-
-        with self.loop(self.resize(self.bits_of(mask), "i64", False), drop_lowest) as (bits, _, after):
-            self.leave_unless(self.compare("ne", bits, 0), after)
-            yield self.intrinsic("cttz", bits, TRUE)
+    def each_lane(self, mask: Value, *values: Value) -> Iterator[list[Value]]:
+        """A loop over the lanes on which `mask` holds. Yields a lane's number, and its part of each value."""
+        slots = {value: self.spill(value) for value in values if value.lanes}
+        lanes = self.resize(self.bits_of(mask), "i64", False)
+        with self.loop(lanes, lambda bits: self.binary("and", bits, self.binary("sub", bits, 1))) as bits:
+            self.jump_unless(self.compare("ne", bits, 0), "break")
+            lane = self.intrinsic("cttz", bits, TRUE)
+            places = {value: self.advance(slot, value.type.element, lane) for value, slot in slots.items()}
+            yield [lane, *(self.load(Type(v.type.element), places[v]) if v.lanes else v for v in values)]

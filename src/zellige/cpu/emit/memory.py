@@ -5,11 +5,13 @@ otherwise a masked instruction or a loop over the lanes. Any other access is a g
 A load that must not happen reads a page of zeros instead, so it needs no branch.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
+from zellige.cpu import arithmetic
 from zellige.cpu.emit import scalars
-from zellige.cpu.emit.function import I1, I8, I32, PTR, TRUE, VOID, Function, Type, Value, constant, zero
+from zellige.cpu.emit.function import I1, I8, I32, PTR, VOID, Function, Type, Value, constant, zero
 from zellige.cpu.emit.values import Mask, Values
 from zellige.cpu.isa import Run
 from zellige.cpu.target import Cpu
@@ -25,46 +27,55 @@ _ANY_ALIGNMENT = constant(I32, 1)
 
 class _Place(NamedTuple):
     buffer: Buffer
-    base: Value
     offset: Expr
     checks: list[Expr]
     """What must hold for the element to exist."""
-    pattern: tuple[Expr, tuple[int, ...]] | None
-    """For lanes at constant distances: the least offset, and how far above it each lane is."""
+    first: Expr
+    distances: tuple[int, ...]
+    """For lanes at constant distances, how far each is above the least offset, `first`. Else empty."""
+
+    @property
+    def is_packed(self) -> bool:
+        return self.buffer.dtype.bits == 4
+
+    @property
+    def is_in_order(self) -> bool:
+        return bool(self.distances) and self.distances == tuple(range(len(self.distances)))
+
+    @property
+    def starts_on_a_byte(self) -> list[Expr]:
+        parity = arith.floormod(self.first, 2) if self.is_packed else 0
+        return build.conjuncts(build.compare("eq", parity, 0))
 
 
 class Accesses(Values):
-    def __init__(self, function: Function, target: Cpu, fast_math: bool) -> None:
+    def __init__(self, function: Function, target: Cpu, fast_math: bool, written: set[Buffer]) -> None:
         super().__init__(function, target, fast_math)
         self.bases: dict[Buffer, Value] = {}
         self.facts = Facts()
         """These hold on every lane, in use or not."""
-        self.volatile: frozenset[Buffer] = frozenset()
-        """Buffers that another block may be writing."""
+        self.written, self.is_polling = written, False
+        """A `while` loop may be waiting for another block to write one of these tensors."""
 
     def locate(self, buffer: Buffer, indices: Sequence[Expr], mask: Mask) -> _Place:
         indices = [self.settled(position, mask) for position in indices]
         offset = arith.dot(indices, buffer.strides)
         checks = self.facts.unproved(build.bounds_checks(buffer, indices)) if buffer.scope == "global" else []
-        pattern = self.pattern(offset) if self.varies(offset) else None
-        if pattern is not None:
-            least = min(pattern[1])
-            pattern = arith.add(pattern[0], least), tuple(distance - least for distance in pattern[1])
-            if max(pattern[1]) >= MOST_SHUFFLED_VECTORS * self.width:
-                pattern = None
-        return _Place(buffer, self.bases[buffer.root], offset, checks, pattern)
+        shared, steps = (self.pattern(offset) if self.varies(offset) else None) or (offset, ())
+        if not steps or max(steps) - (least := min(steps)) >= MOST_SHUFFLED_VECTORS * self.width:
+            return _Place(buffer, offset, checks, offset, ())
+        return _Place(buffer, offset, checks, arith.add(shared, least), tuple(step - least for step in steps))
 
     def _exists_on_all_lanes(self, place: _Place) -> bool:
         """Whether passing `place.checks` makes an access safe even on lanes that are not in use."""
-        is_tracked = place.pattern is not None or not self.varies(place.offset)
+        is_tracked = bool(place.distances) or not self.varies(place.offset)
         if place.buffer.scope == "global":
             return is_tracked and place.buffer.base is None
         return is_tracked and place.offset.lo >= 0 and place.offset.hi < place.buffer.size + self.width
 
-    def _address(self, place: _Place, offset: Expr) -> Value:
-        if place.buffer.dtype.bits == 4:
-            offset = arith.floordiv(offset, 2)
-        return self.f.advance(place.base, scalars.stored_as(place.buffer.dtype), self.value(offset))
+    def _address(self, buffer: Buffer, offset: Expr) -> Value:
+        position = self.value(arith.floordiv(offset, 2) if buffer.dtype.bits == 4 else offset)
+        return self.f.advance(self.bases[buffer.root], scalars.stored_as(buffer.dtype), position)
 
     def _split(self, conditions: Sequence[Expr]) -> tuple[list[Expr], list[Expr]]:
         """The conditions that all lanes share, and the others."""
@@ -73,9 +84,8 @@ class Accesses(Values):
 
     def _private_address(self, load: Load, mask: Mask) -> Value:
         offset = arith.dot([self.settled(position, mask) for position in load.indices], load.buffer.strides)
-        offset = arith.clamp(offset, 0, load.buffer.size - 1)
-        element = scalars.stored_as(load.dtype)
-        return self.f.advance(self.bases[load.buffer], element, self.value(arith.mul(offset, self.width)))
+        position = self.value(arith.mul(arith.clamp(offset, 0, load.buffer.size - 1), self.width))
+        return self.f.advance(self.bases[load.buffer], scalars.stored_as(load.dtype), position)
 
     def load(self, load: Load, mask: Mask) -> Value:
         kind = Type(scalars.stored_as(load.dtype), self.width)
@@ -87,46 +97,50 @@ class Accesses(Values):
         return self.f.compare("ne", stored, 0) if load.dtype.kind == "bool" else stored
 
     def _load_from(self, place: _Place, kind: Type, mask: Mask) -> Value:
-        f, is_packed = self.f, place.buffer.dtype.bits == 4
+        f, buffer = self.f, place.buffer
         needed = [*place.checks, *(() if self._exists_on_all_lanes(place) else mask)]
         if not self.varies(place.offset) and not any(map(self.varies, place.checks)):
-            pointer = f.select(self.anywhere(needed), self._address(place, place.offset), ZEROS)
-            value = f.load(Type(kind.element), pointer, place.buffer.root in self.volatile)
-            return self._nibble(value, self.value(place.offset)) if is_packed else value
-        if place.pattern is None:
+            pointer = f.select(self.anywhere(needed), self._address(buffer, place.offset), ZEROS)
+            value = f.load(Type(kind.element), pointer, self.is_polling and buffer.root in self.written)
+            return self._nibble(value, self.value(place.offset)) if place.is_packed else value
+        if not place.distances:
             return self._gather(place, kind, needed)
-        (first, distances), (shared, varying) = place.pattern, self._split(needed)
-        if is_packed:
-            varying += self._starts_on_a_byte(first)
+        shared, varying = self._split(needed)
 
         def whole() -> Value:
-            pointer = f.select(self.everywhere(shared), self._address(place, first), ZEROS)
-            return self._read_pattern(pointer, kind, distances, is_packed)
+            pointer = f.select(self.everywhere(shared), self._address(buffer, place.first), ZEROS)
+            return self._read_pattern(pointer, kind, place.distances, place.is_packed)
 
-        def partial() -> Value:
-            active = self.lanes_of(needed)
-            if distances == tuple(range(self.width)) and self._has_masks(kind) and not is_packed:
-                name, pointer = f"llvm.masked.load.{kind.mangled}.p0", self._address(place, first)
-                return f.call(name, kind, pointer, _ANY_ALIGNMENT, self._opaque(active), zero(kind))
-            return self._load_each(place, kind, active)
+        def masked() -> Value:
+            operands = self._address(buffer, place.first), _ANY_ALIGNMENT, self._opaque(needed), zero(kind)
+            return f.call(f"llvm.masked.load.{kind.mangled}.p0", kind, *operands)
 
-        return f.choose(self.everywhere(varying), whole, partial, likely=True)
+        def each() -> Value:
+            slot = f.spill(zero(kind))
+            with self._each_element(place, needed) as (lane, offset):
+                value = f.load(Type(kind.element), self._address_at(buffer, offset))
+                value = self._nibble(value, offset) if place.is_packed else value
+                f.store(value, f.advance(slot, kind.element, lane))
+            return f.load(kind, slot)
 
-    def _opaque(self, lanes: Value) -> Value:
+        partial = masked if place.is_in_order and not place.is_packed and self._has_masks(kind) else each
+        return f.choose(self.everywhere([*varying, *place.starts_on_a_byte]), whole, partial, likely=True)
+
+    def _opaque(self, conditions: list[Expr]) -> Value:
         """LLVM 22 turns a masked AVX2 load into a plain one if it finds a register's mask to be all false."""
-        nothing = self.f.compute(Type("i32"), 'call i32 asm "", "=r,0"(i32 0) memory(none) nounwind')
-        return self.f.binary("xor", lanes, self.f.splat(self.f.compare("ne", nothing, 0), lanes.lanes))
-
-    def _starts_on_a_byte(self, first: Expr) -> list[Expr]:
-        return build.conjuncts(build.compare("eq", arith.floormod(first, 2), 0))
+        f, lanes = self.f, self.lanes_of(conditions)
+        nothing = f.compute(I32, 'call i32 asm "", "=r,0"(i32 0) memory(none) nounwind')
+        return f.binary("xor", lanes, f.splat(f.compare("ne", nothing, 0), lanes.lanes))
 
     def _has_masks(self, kind: Type) -> bool:
         return self.target.has_avx512 or ("avx2" in self.target.features and kind.element_bits >= 32)
 
+    def _nibble_shift(self, offset: Value) -> Value:
+        return self.f.binary("shl", self.f.binary("and", self.f.resize(offset, "i8", False), 1), 2)
+
     def _nibble(self, byte: Value, offset: Value) -> Value:
-        f = self.f
-        shift = f.binary("shl", f.binary("and", f.resize(offset, "i8", False), 1), 2)
-        return f.binary("and", f.binary("lshr", byte, f.splat(shift, byte.lanes)), 0xF)
+        shift = self.f.splat(self._nibble_shift(offset), byte.lanes)
+        return self.f.binary("and", self.f.binary("lshr", byte, shift), 0xF)
 
     def _read_pattern(self, pointer: Value, kind: Type, distances: tuple[int, ...], is_packed: bool) -> Value:
         """Reads nothing beyond the last lane's element."""
@@ -147,40 +161,24 @@ class Accesses(Values):
         return f.shuffle(f.concatenate(parts), None, (positions[distance] for distance in distances))
 
     def _gather(self, place: _Place, kind: Type, needed: list[Expr]) -> Value:
-        f = self.f
-        pointers = f.splat(self._address(place, place.offset), self.width)
-        active = self.lanes_of(needed)
+        f, active = self.f, self.lanes_of(needed)
+        pointers = f.splat(self._address(place.buffer, place.offset), self.width)
         if needed and not (self.target.has_avx512 and kind.element_bits >= 32):
             pointers, active = f.select(active, pointers, f.splat(ZEROS, self.width)), self.lanes_of([])
         name = f"llvm.masked.gather.{kind.mangled}.{pointers.type.mangled}"
         value = f.call(name, kind, pointers, _ANY_ALIGNMENT, active, zero(kind))
-        return self._nibble(value, self.value(place.offset)) if place.buffer.dtype.bits == 4 else value
+        return self._nibble(value, self.value(place.offset)) if place.is_packed else value
 
-    def _spill(self, value: Value) -> tuple[Value, Callable[[Value], Value]]:
-        """Put a vector on the stack. Returns its address, and a function that reads one lane."""
-        f, element = self.f, value.type.element
-        slot = f.slot(value.lanes * value.type.element_bits // 8)
-        f.store(value, slot)
-        return slot, lambda lane: f.load(Type(element), f.advance(slot, element, lane))
+    @contextmanager
+    def _each_element(self, place: _Place, conditions: list[Expr], *values: Value) -> Iterator[list[Value]]:
+        """As `Function.each_lane`, with a lane's offset after its number."""
+        f, offsets = self.f, self.value(place.first if place.is_in_order else place.offset)
+        with f.each_lane(self.lanes_of(conditions), offsets, *values) as (lane, at, *own):
+            yield [lane, f.binary("add", at, lane) if place.is_in_order else f.resize(at, "i64", True), *own]
 
-    def _lane_offsets(self, place: _Place) -> Callable[[Value], Value]:
-        f = self.f
-        if place.pattern is not None and place.pattern[1] == tuple(range(self.width)):
-            first = self.value(place.pattern[0])
-            return lambda lane: f.binary("add", first, lane)
-        read = self._spill(self.vector(place.offset))[1]
-        return lambda lane: f.resize(read(lane), "i64", True)
-
-    def _load_each(self, place: _Place, kind: Type, active: Value) -> Value:
-        f, offset_of, slot = self.f, self._lane_offsets(place), self._spill(zero(kind))[0]
-        with f.each_lane(active) as lane:
-            offset = offset_of(lane)
-            is_packed = place.buffer.dtype.bits == 4
-            position = f.binary("ashr", offset, 1) if is_packed else offset
-            value = f.load(Type(kind.element), f.advance(place.base, kind.element, position))
-            value = self._nibble(value, offset) if is_packed else value
-            f.store(value, f.advance(slot, kind.element, lane))
-        return f.load(kind, slot)
+    def _address_at(self, buffer: Buffer, offset: Value) -> Value:
+        position = self.f.binary("ashr", offset, 1) if buffer.dtype.bits == 4 else offset
+        return self.f.advance(self.bases[buffer.root], scalars.stored_as(buffer.dtype), position)
 
     def store(self, buffer: Buffer, indices: Sequence[Expr], value: Value, mask: Mask) -> None:
         """`mask` holds on at least one lane."""
@@ -197,28 +195,25 @@ class Accesses(Values):
                 self._store_lanes(place, f.splat(value, self.width), varying)
             else:
                 with f.when(self.anywhere(varying if set(varying) - set(mask) else [])):
-                    self._store_one(place, self.value(place.offset), value)
+                    self._store_one(buffer, self.value(place.offset), value)
 
     def store_run(self, elements: list[Load], values: list[Expr], mask: Mask) -> None:
-        f, ways, width, first = self.f, len(values), self.width, elements[0]
-        places = [self.locate(element.buffer, element.indices, mask) for element in elements]
-        place, checks = places[0], [check for place in places for check in place.checks]
+        f, ways, width, buffer = self.f, len(values), self.width, elements[0].buffer
+        places = [self.locate(buffer, element.indices, mask) for element in elements]
 
         def separately() -> None:
             for element, value in zip(elements, values, strict=True):
-                self.store(element.buffer, element.indices, self.value(value), mask)
+                self.store(buffer, element.indices, self.value(value), mask)
 
         def together() -> None:
-            assert place.pattern is not None
-            element = scalars.stored_as(first.dtype)
-            parts = [f.convert("zext", self.vector(value), element) for value in values]
+            parts = [f.convert("zext", self.vector(part), scalars.stored_as(buffer.dtype)) for part in values]
             order = (way * width + lane for lane in range(width) for way in range(ways))
-            f.store(f.shuffle(f.concatenate(parts), None, order), self._address(place, place.pattern[0]))
+            f.store(f.shuffle(f.concatenate(parts), None, order), self._address(buffer, places[0].first))
 
-        if place.pattern is None or place.pattern[1] != tuple(range(0, ways * width, ways)):
-            separately()
-        else:
-            f.choose(self.everywhere([*checks, *mask]), together, separately, likely=True)
+        if not width or places[0].distances != tuple(range(0, ways * width, ways)):
+            return separately()
+        checks = [check for place in places for check in place.checks]
+        f.choose(self.everywhere([*checks, *mask]), together, separately, likely=True)
 
     def _blended(self, value: Value, pointer: Value, conditions: list[Expr]) -> Value:
         if not conditions:
@@ -229,106 +224,89 @@ class Accesses(Values):
         # Unless it is volatile, LLVM may make it an AVX2 masked store, which is ten times slower on AMD.
         self.f.store(value, pointer, volatile=self._has_masks(value.type) and not self.target.has_avx512)
 
-    def _store_one(self, place: _Place, offset: Value, value: Value) -> None:
-        f = self.f
-        if place.buffer.dtype.bits != 4:
-            f.store(value, f.advance(place.base, value.type.element, offset))
-            return
-        pointer = f.advance(place.base, "i8", f.binary("ashr", offset, 1))
-        shift = f.binary("shl", f.binary("and", f.resize(offset, "i8", False), 1), 2)
+    def _store_one(self, buffer: Buffer, offset: Value, value: Value) -> None:
+        f, pointer = self.f, self._address_at(buffer, offset)
+        if buffer.dtype.bits != 4:
+            return f.store(value, pointer)
+        shift, old = self._nibble_shift(offset), f.load(I8, pointer)
         field, placed = f.binary("shl", constant(I8, 0xF), shift), f.binary("shl", value, shift)
-        change = f.binary("and", f.binary("xor", f.load(I8, pointer), placed), field)
-        if place.buffer.scope == "global":
+        change = f.binary("and", f.binary("xor", old, placed), field)
+        if buffer.scope == "global":
             # Another block may own the other half of the byte.
             f.compute(I8, f"atomicrmw xor {pointer}, {change} monotonic")
         else:
-            f.store(f.binary("xor", f.load(I8, pointer), change), pointer)
+            f.store(f.binary("xor", old, change), pointer)
 
     def _store_lanes(self, place: _Place, value: Value, conditions: list[Expr]) -> None:
-        f, lanes, is_packed = self.f, range(self.width), place.buffer.dtype.bits == 4
+        f, lanes, buffer = self.f, range(self.width), place.buffer
 
         def each() -> None:
-            offset_of, read = self._lane_offsets(place), self._spill(value)[1]
-            with f.each_lane(self.lanes_of(conditions)) as lane:
-                self._store_one(place, offset_of(lane), read(lane))
+            with self._each_element(place, conditions, value) as (_, offset, own):
+                self._store_one(buffer, offset, own)
 
         def scatter() -> None:
-            pointers = f.splat(self._address(place, place.offset), self.width)
+            pointers = f.splat(self._address(buffer, place.offset), self.width)
             name = f"llvm.masked.scatter.{value.type.mangled}.{pointers.type.mangled}"
             f.call(name, VOID, value, pointers, _ANY_ALIGNMENT, self.lanes_of([]))
 
-        if place.pattern is None or sorted(place.pattern[1]) != list(lanes):
-            can_scatter = constant(I1, 0) if is_packed else self.everywhere(conditions)
-            f.choose(can_scatter, scatter, each, likely=True)
+        if sorted(place.distances) != list(lanes):
+            f.choose(zero(I1) if place.is_packed else self.everywhere(conditions), scatter, each, likely=True)
             return
-        first, distances = place.pattern
-        in_order, pointer = distances == tuple(lanes), self._address(place, first)
-        if in_order and not is_packed and place.buffer.scope != "global" and self._exists_on_all_lanes(place):
-            self._store_whole(self._blended(value, pointer, conditions), pointer)
-            return
+        is_plain, pointer = place.is_in_order and not place.is_packed, self._address(buffer, place.first)
+        if is_plain and buffer.scope != "global" and self._exists_on_all_lanes(place):
+            return self._store_whole(self._blended(value, pointer, conditions), pointer)
 
         def whole() -> None:
-            ordered = value if in_order else f.shuffle(value, None, map(distances.index, lanes))
-            if is_packed:
+            order = map(place.distances.index, lanes)
+            ordered = value if place.is_in_order else f.shuffle(value, None, order)
+            if place.is_packed:
                 pairs = f.bitcast(ordered, Type("i16", self.width // 2))
                 ordered = f.resize(f.binary("or", pairs, f.binary("lshr", pairs, 4)), "i8", False)
             self._store_whole(ordered, pointer)
 
         def masked() -> None:
             name = f"llvm.masked.store.{value.type.mangled}.p0"
-            f.call(name, VOID, value, pointer, _ANY_ALIGNMENT, self._opaque(self.lanes_of(conditions)))
+            f.call(name, VOID, value, pointer, _ANY_ALIGNMENT, self._opaque(conditions))
 
-        complete = self.everywhere([*conditions, *(self._starts_on_a_byte(first) if is_packed else ())])
-        can_mask = in_order and not is_packed and self._has_masks(value.type)
-        f.choose(complete, whole, masked if can_mask else each, likely=True)
+        partial = masked if is_plain and self._has_masks(value.type) else each
+        f.choose(self.everywhere([*conditions, *place.starts_on_a_byte]), whole, partial, likely=True)
 
     def atomic(self, call: Call) -> Value:
         """On one lane. Returns the old value."""
         f, name, element, dtype = self.f, call.attrs["op"], call.region(0).origin, call.region(0).dtype
         place, value = self.locate(element.buffer, element.indices, ()), self.value(call.scalar(1))
-        operands = Var("old", dtype), Var("operand", dtype)
+        word, is_bool = Type(f"i{dtype.bits}"), dtype.kind == "bool"
+        order = "seq_cst" if name == "load" else "monotonic"
 
         def combined(old: Value) -> Value:
-            with f.scope():
-                self.bind(operands[0], old), self.bind(operands[1], value)
-                return self.value(folds.updated(call, *operands))
+            operands = self.bind(Var("old", dtype), old), self.bind(Var("operand", dtype), value)
+            return self.value(folds.updated(call, *operands))
 
         def update() -> Value:
-            if place.buffer.scope != "global" or dtype.bits == 4:
+            if element.buffer.scope != "global" or place.is_packed:
                 old = self.value(element)
                 if name != "load":
                     self.store(element.buffer, element.indices, combined(old), ())
                 return old
-            pointer = self._address(place, place.offset)
-            if name == "load":
-                word = Type(f"i{dtype.bits}")
-                bits = f.compute(word, f"load atomic {word}, {pointer} seq_cst, align {dtype.bytes}")
-                return f.bitcast(bits, value.type)
-            if dtype.is_integer and name != "cas":
-                prefix = "u" * (name in ("min", "max") and not dtype.is_signed)
-                operation = "xchg" if name == "exchange" else prefix + name.removeprefix("bit_")
+            pointer = self._address(element.buffer, place.offset)
+            if dtype.is_integer and name not in ("cas", "load"):
+                operation = (arithmetic.on_integers(name, dtype) or "xchg").removeprefix("s")
                 return f.compute(value.type, f"atomicrmw {operation} {pointer}, {value} seq_cst")
-            return self._compare_and_swap(pointer, value.type, combined)
+            with f.loop():
+                bits = f.compute(word, f"load atomic {word}, {pointer} {order}, align {dtype.bytes}")
+                old = f.compare("ne", bits, 0) if is_bool else f.bitcast(bits, value.type)
+                if name != "load":
+                    new = f.convert("zext" if is_bool else "bitcast", combined(old), word.element)
+                    outcome = f.compute(word, f"cmpxchg weak {pointer}, {bits}, {new} seq_cst monotonic")
+                    f.jump_unless(f.compute(I1, f"extractvalue {{{word}, i1}} {outcome.text}, 1"), "continue")
+                f.jump("break")
+            return old
 
         return f.choose(self.everywhere(place.checks), update, lambda: zero(value.type), likely=True)
 
-    def _compare_and_swap(self, pointer: Value, kind: Type, combined: Callable[[Value], Value]) -> Value:
-        f, word = self.f, Type(f"i{max(kind.element_bits, 8)}")
-        is_bool = kind.element == "i1"
-        with f.loop(TRUE, lambda state: state) as (_, _, after):
-            bits = f.compute(word, f"load atomic {word}, {pointer} monotonic, align {word.element_bits // 8}")
-            old = f.compare("ne", bits, 0) if is_bool else f.bitcast(bits, kind)
-            new = f.convert("zext" if is_bool else "bitcast", combined(old), word.element)
-            outcome = f.compute(word, f"cmpxchg weak {pointer}, {bits}, {new} seq_cst monotonic")
-            swapped = f.compute(Type("i1"), f"extractvalue {{{word}, i1}} {outcome.text}, 1")
-            f.leave_unless(f.binary("xor", swapped, 1), after)
-        return old
-
     def address_of(self, element: Load, mask: Mask = ()) -> Value:
         """For an element that all lanes share. Nothing is checked."""
-        offset = self.settled(walk.offset(element), mask)
-        place = _Place(element.buffer, self.bases[element.buffer.root], offset, [], None)
-        return self._address(place, offset)
+        return self._address(element.buffer, self.settled(walk.offset(element), mask))
 
     def prefetch(self, element: Load, ahead_bytes: int, level: int, mask: Mask) -> None:
         pointer = self.f.advance(self.address_of(element, mask), "i8", ahead_bytes)
@@ -355,9 +333,9 @@ class Accesses(Values):
 
         def address(lane: int) -> Value:
             if self.lane and self.varying & first.offset.vars <= {self.lane}:
-                return self._address(first, walk.substitute(first.offset, {self.lane: arith.lift(lane)}))
-            pointers = self._address(first, first.offset)
-            return f.compute(PTR, f"extractelement {pointers}, i32 {lane}")
+                own = walk.substitute(first.offset, {self.lane: arith.lift(lane)})
+                return self._address(load.buffer, own)
+            return f.compute(PTR, f"extractelement {self._address(load.buffer, first.offset)}, i32 {lane}")
 
         def transposed() -> None:
             kind = Type(f"i{load.dtype.bits}", length)
@@ -367,7 +345,5 @@ class Accesses(Values):
                 f.store(f.concatenate(parts), self._private_address(build.load(store.buffer, k), ()))
 
         if self.width < length:
-            one_by_one()
-        else:
-            exist = self.everywhere([*first.checks, *last.checks, *mask])
-            f.choose(exist, transposed, one_by_one, likely=True)
+            return one_by_one()
+        f.choose(self.everywhere([*first.checks, *last.checks, *mask]), transposed, one_by_one, likely=True)

@@ -4,11 +4,10 @@ from collections.abc import Callable
 
 from zellige import dtypes, ir
 from zellige.cpu.emit import amx, scalars
-from zellige.cpu.emit.function import I1, I8, I64, TRUE, VOID, Function, Value, constant, zero
+from zellige.cpu.emit.function import I64, TRUE, Value, constant
 from zellige.cpu.emit.memory import Accesses
 from zellige.cpu.emit.values import Mask
 from zellige.cpu.isa import Exitable, Run, written_locals
-from zellige.cpu.target import Cpu
 from zellige.ir import build
 
 SLACK_BYTES = 512
@@ -20,36 +19,30 @@ def bytes_of_copies(root: ir.Buffer, loop: ir.Parallel) -> int:
 
 
 class Statements(Accesses):
-    """`%report` is the function that `zellige.cpu.reports` describes.
+    """`%report` is the function that `zellige.cpu.reports` describes."""
 
-    If there is a `call_apart`, it may emit a statement as a call of a function of its own, and says so.
-    """
-
-    def __init__(self, function: Function, target: Cpu, fast_math: bool, written: set[ir.Buffer]) -> None:
-        super().__init__(function, target, fast_math)
-        self.call_apart: Callable[[Statements, ir.Stmt], bool] | None = None
-        self._written_globals = frozenset(root for root in written if root.scope == "global")
-        self._jumps: dict[str, str] = {}
+    call_apart: Callable[["Statements", ir.Stmt], bool] | None = None
+    """It may emit a statement as a call of a function of its own, and says so."""
 
     def put_on_stack(self, root: ir.Buffer, size_bytes: int) -> None:
         # Unused lanes may read what nothing has written, and LLVM may not branch on that.
-        slot = self.bases[root] = self.f.slot(size_bytes + SLACK_BYTES)
-        self.f.call("llvm.memset.p0.i64", VOID, slot, zero(I8), constant(I64, size_bytes), zero(I1))
+        self.bases[root] = self.f.slot(size_bytes + SLACK_BYTES)
+        self.f.clear(self.bases[root], size_bytes)
 
     def run(self, body: ir.Block) -> None:
         """Returns true from the function, unless an assertion fails."""
-        end = self._jumps["exit"] = self.f.label()
-        self._block(body, ())
-        self.f.jump(end)
-        self.f.start(end)
+        with self.f.scope("exit"):
+            self._block(body, ())
         self.f.do("ret i1 true")
 
-    def _block(self, block: ir.Block, mask: Mask) -> None:
+    def _block(self, block: ir.Block, mask: Mask, given: ir.Expr = build.TRUE) -> None:
+        outer, self.facts = self.facts, self.facts.given(given)
         for stmt in block:
             if self.lane or not self.call_apart or not self.call_apart(self, stmt):
                 self._statement(stmt, mask)
             if not isinstance(stmt, ir.Let):
                 self.epoch += 1
+        self.facts = outer
 
     def _statement(self, stmt: ir.Stmt, mask: Mask) -> None:
         match stmt:
@@ -61,10 +54,19 @@ class Statements(Accesses):
                 self._branch(stmt, mask)
             case Run():
                 self.read_run(stmt, mask, lambda: self._loop(stmt, mask))
-            case ir.For() | ir.While():
+            case Exitable():
+                with self.f.scope("exit"):
+                    self._loop(stmt, mask)
+            case ir.For():
                 self._loop(stmt, mask)
+            case ir.While(condition, body):
+                outer, self.is_polling, self.epoch = self.is_polling, True, self.epoch + 1
+                with self.f.loop():
+                    self.f.jump_unless(self.value(condition), "break")
+                    self._block(body, mask)
+                self.is_polling = outer
             case ir.Jump(kind):
-                self.f.end_with(f"br label %{self._jumps[kind]}")
+                self.f.jump(kind)
             case ir.Parallel((lane,), _, body):
                 private = written_locals(body)
                 for root in (root for root in private if root not in self.bases):
@@ -76,20 +78,14 @@ class Statements(Accesses):
             case _:
                 raise AssertionError(f"the CPU emitter cannot take {stmt}")
 
-    def _block_given(self, condition: ir.Expr, block: ir.Block, mask: Mask) -> None:
-        outer = self.facts
-        self.facts = outer.given(condition)
-        self._block(block, mask)
-        self.facts = outer
-
     def _branch(self, stmt: ir.If, mask: Mask) -> None:
         condition = self.settled(stmt.condition, mask)
         opposite = build.not_(condition)
         if not self.varies(condition):
             self.f.choose(
                 self.value(condition),
-                lambda: self._block_given(condition, stmt.then, mask),
-                lambda: self._block_given(opposite, stmt.otherwise, mask),
+                lambda: self._block(stmt.then, mask, condition),
+                lambda: self._block(stmt.otherwise, mask, opposite),
             )
             return
         for taken, block in ((condition, stmt.then), (opposite, stmt.otherwise)):
@@ -97,27 +93,13 @@ class Statements(Accesses):
                 parts = build.conjuncts(taken)
                 shared = build.all_of(part for part in parts if not self.varies(part))
                 with self.f.when(self.anywhere([*mask, *parts])):
-                    self._block_given(shared, block, (*mask, *filter(self.varies, parts)))
+                    self._block(block, (*mask, *filter(self.varies, parts)), shared)
 
-    def _loop(self, stmt: ir.For | ir.While, mask: Mask) -> None:
-        f, outer = self.f, (self._jumps, self.volatile)
-        if isinstance(stmt, ir.For):
-            extent = self.settled(stmt.extent, mask)
-            trips = self.value(extent)
-        else:
-            self.volatile = self._written_globals
+    def _loop(self, loop: ir.For, mask: Mask) -> None:
+        extent = self.settled(loop.extent, mask)
         self.epoch += 1
-        with f.loop(constant(I64, 0), lambda n: f.binary("add nuw nsw", n, 1)) as (count, latch, after):
-            self._jumps = {**self._jumps, "continue": latch, "break": after}
-            if isinstance(stmt, Exitable):
-                self._jumps["exit"] = after
-            if isinstance(stmt, ir.For):
-                f.leave_unless(f.compare("slt", count, trips), after)
-                self._block_given(build.compare("lt", self.bind(stmt.var, count), extent), stmt.body, mask)
-            else:
-                f.leave_unless(self.value(stmt.condition), after)
-                self._block(stmt.body, mask)
-        self._jumps, self.volatile = outer
+        with self.f.counting(constant(I64, 0), self.value(extent)) as count:
+            self._block(loop.body, mask, build.compare("lt", self.bind(loop.var, count), extent))
 
     def _call(self, call: ir.Call, mask: Mask) -> None:
         f, boxes = self.f, [arg for arg in call.args if isinstance(arg, ir.Region)]
@@ -136,14 +118,13 @@ class Statements(Accesses):
             case "prefetch":
                 self.prefetch(origins[0], call.attrs["ahead_bytes"], call.attrs["level"], mask)
             case "multiply_tiles":
-                c, a, b = (amx.TileOperand(box, self.address_of(box.origin)) for box in boxes)
-                amx.multiply(f, c, a, b, self.value(values[0]))
+                amx.multiply(f, boxes, [*map(self.address_of, origins)], self.value(values[0]))
             case "transpose_words":
                 self.transpose_words(origins[0], origins[1], boxes[0].extents[-1])
             case "assert":
                 self._assert(call, mask)
             case "print":
-                self._report(call.attrs["site"], list(map(self._widened, values)))
+                self._report(call, [*map(self._widened, values)])
             case _:
                 raise AssertionError(f"the CPU emitter cannot take {call}")
 
@@ -152,23 +133,16 @@ class Statements(Accesses):
         f, failing = self.f, (*mask, build.not_(self.settled(call.scalar(0), mask)))
         with f.when(self.anywhere(failing)):
             values = [self._widened(call.scalar(n), failing) for n in range(1, len(call.args))]
-            if any(value.lanes for value in values):
-                with f.each_lane(self.lanes_of(failing)) as lane:
-                    self._stop(call, [self._spill(v)[1](lane) if v.lanes else v for v in values])
-            else:
-                self._stop(call, values)
-
-    def _stop(self, call: ir.Call, values: list[Value]) -> None:
-        has_failed = self.f.compare("ne", self._report(call.attrs["site"], values), 0)
-        with self.f.when(has_failed if call.attrs.get("resumes") else TRUE):
-            self.f.end_with("ret i1 false")
+            with f.each_lane(self.lanes_of(failing), *values) as (_, *own):
+                has_failed = f.compare("ne", self._report(call, own), 0)
+                with f.when(has_failed if call.attrs.get("resumes") else TRUE):
+                    f.end_with("ret i1 false")
 
     def _widened(self, value: ir.Expr, mask: Mask = ()) -> Value:
         return self.value(build.cast(value, dtypes.float64 if value.dtype.is_float else dtypes.int64), mask)
 
-    def _report(self, site: int, values: list[Value]) -> Value:
-        f = self.f
-        slot = f.slot(8 * max(len(values), 1))
+    def _report(self, call: ir.Call, values: list[Value]) -> Value:
+        slot = self.f.slot(8 * max(len(values), 1))
         for position, value in enumerate(values):
-            f.store(value, f.advance(slot, "i64", position))
-        return f.compute(I64, f"call i64 %report(i64 {site}, {slot}) cold")
+            self.f.store(value, self.f.word(slot, position))
+        return self.f.compute(I64, f"call i64 %report(i64 {call.attrs['site']}, {slot}) cold")

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from zellige import dtypes
-from zellige.cpu import isa, maths
-from zellige.cpu.emit import conversions, scalars, x86
+from zellige.cpu import arithmetic, isa, maths
+from zellige.cpu.emit import scalars, x86
 from zellige.cpu.emit.function import TRUE, Function, Type, Value, constant, constants
 from zellige.cpu.target import Cpu
-from zellige.dtypes import DType, float32, index
+from zellige.dtypes import DType, float32, index, uint32
 from zellige.ir import Buffer, Const, Expr, Load, Op, Sum, Var, arith, build, facts, ops
 from zellige.passes import narrow_floats
 
@@ -22,9 +22,10 @@ def _fits_int32(*exprs: Expr) -> bool:
 
 
 @functools.cache
-def _formula(rule: Callable[..., Expr], kinds: tuple[DType, ...], *details: object) -> tuple[list[Var], Expr]:
-    operands = [Var("operand", dtype) for dtype in kinds]
-    return operands, rule(*operands, *details)
+def _formula(rule: Callable[..., Expr], of: DType, count: int, **details: str) -> tuple[list[Var], Expr]:
+    """Its operands have no bounds, since an unused lane may hold anything."""
+    operands = [Var("operand", of) for _ in range(count)]
+    return operands, rule(*operands, **details)
 
 
 class Values:
@@ -45,7 +46,7 @@ class Values:
     def on_lanes(self, lane: Var, private: frozenset[Buffer]) -> Iterator[None]:
         self.lane, self.width, self.varying, self.private = lane, lane.hi + 1, frozenset((lane,)), private
         with self.f.scope():
-            self.f.remember(lane, constants("i32", range(self.width)))
+            self.f.known[lane] = constants("i32", range(self.width))
             yield
         self.lane, self.width, self.varying, self.private = None, 0, frozenset(), frozenset()
 
@@ -54,7 +55,7 @@ class Values:
 
     def bind(self, var: Var, value: Value) -> Var:
         self.varying = self.varying | {var} if value.lanes else self.varying - {var}
-        self.f.remember(var, self._at_own_width(var, value))
+        self.f.known[var] = self._at_own_width(var, value)
         return var
 
     def settled(self, expr: Expr, mask: Mask) -> Expr:
@@ -71,9 +72,11 @@ class Values:
     def value(self, expr: Expr, mask: Mask = ()) -> Value:
         """The value of `expr` on the lanes of `mask`. Other lanes load nothing that might not exist."""
         if isinstance(expr, Const):
-            return conversions.literal(expr)
+            return scalars.literal(expr)
         key = (expr, mask, self.epoch) if expr.buffers else expr
-        return self.f.recall(key) or self.f.remember(key, self._at_own_width(expr, self._compute(expr, mask)))
+        if (value := self.f.known.get(key)) is None:
+            value = self.f.known[key] = self._at_own_width(expr, self._compute(expr, mask))
+        return value
 
     def vector(self, expr: Expr, mask: Mask = ()) -> Value:
         return self.f.splat(self.value(expr, mask), self.width)
@@ -83,10 +86,8 @@ class Values:
             return value
         return self.f.resize(value, "i32" if value.lanes and _fits_int32(expr) else "i64", True)
 
-    def _operands(self, exprs: tuple[Expr, ...], mask: Mask, *also_fitting: Expr) -> list[Value]:
-        return self._matched(exprs, [self.value(expr, mask) for expr in exprs], *also_fitting)
-
     def _matched(self, exprs: tuple[Expr, ...], values: list[Value], *also_fitting: Expr) -> list[Value]:
+        """The values of `exprs`, with one type."""
         lanes = max(value.lanes for value in values)
         if lanes and exprs[0].dtype == index:
             element = "i32" if _fits_int32(*exprs, *also_fitting) else "i64"
@@ -99,66 +100,82 @@ class Values:
         if isinstance(expr, Sum):
             return self._sum(expr, mask)
         assert isinstance(expr, Op), f"{expr} is not bound"
-        f, name, source = self.f, expr.op, expr.args[0]
+        name, dtype = expr.op, expr.args[0].dtype
         if name in ops.LAZY:
             return self._choice(expr, mask)
         if name == "dot" and expr.attr:
-            return scalars.dot(f, self.target, expr.attr, *(self.vector(arg, mask) for arg in expr.args))
-        if self.target.is_x86 and (operands := x86.as_dot(expr)):
-            words = self._operands(operands, mask)
-            widest = self.target.lanes if "avx512bw" in self.target.features else min(self.target.lanes, 8)
-            if (lanes := min(words[0].lanes, widest)) >= 4:
-                registers = zip(*(f.split(word, lanes) for word in words), strict=True)
-                return f.concatenate([scalars.dot(f, self.target, "dot_int16", *each) for each in registers])
-        if name == "reinterpret":
-            return conversions.reinterpret(f, self.value(source, mask), source.dtype, expr.dtype)
-        if source.dtype.is_narrow_float and source.dtype.is_signed and name in ("neg", "abs", "copysign"):
-            return conversions.change_sign(f, name, source.dtype, *self._operands(expr.args, mask))
+            return scalars.dot(self.f, self.target, expr.attr, *(self.vector(arg, mask) for arg in expr.args))
+        if dtype.is_narrow_float and dtype.is_signed and name in ("neg", "abs", "copysign"):
+            return self.value(narrow_floats.change_sign(expr), mask)
         if (widened := narrow_floats.through_float32(expr)) is not None:
             return self.value(widened, mask)
-        if name == "cast":
-            return self._cast(source, expr.dtype, mask)
-        if rule := maths.formula(name, expr.dtype, self.fast_math):
-            return self._function(name, rule, expr.dtype, self._operands(expr.args, mask))
-        if source.dtype == index and (result := self._index_operation(expr, mask)) is not None:
-            return result
-        name = expr.attr if name == "extreme" and expr.attr else name
-        return scalars.apply(f, self.target, name, source.dtype, *self._operands(expr.args, mask, expr))
+        if shortcut := self._on_indices(expr, mask) if dtype == index else self._as_dot(expr, mask):
+            return shortcut
+        return self._apply(expr, self._matched(expr.args, [self.value(arg, mask) for arg in expr.args], expr))
 
-    def formula(
-        self, rule: Callable[..., Expr], operands: list[tuple[DType, Value]], *details: object
-    ) -> Value:
-        """The expression `rule(*operands, *details)`, which is built once for all uses."""
-        variables, expr = _formula(rule, tuple(dtype for dtype, _ in operands), *details)
-        outer, varying = self.f.scopes, self.varying
-        self.f.scopes = [{}]
-        for var, (_, value) in zip(variables, operands, strict=True):
-            self.bind(var, value)
-        result = self.value(expr)
-        self.f.scopes, self.varying = outer, varying
-        return result
-
-    def _function(self, name: str, rule: Callable[..., Expr], dtype: DType, arguments: list[Value]) -> Value:
-        f, operands = self.f, [(dtype, argument) for argument in arguments]
-        result = self.formula(rule, operands)
+    def _apply(self, node: Op, operands: list[Value]) -> Value:
+        f, name, dtype, first = self.f, node.op, node.args[0].dtype, operands[0]
+        if name == "cast" and dtype.is_narrow_float:
+            if self.target.converts_float16 and dtype.exponent_bits <= dtypes.float16.exponent_bits:
+                return scalars.through_float16(f, first, dtype)
+            return self._formula(narrow_floats.decode, uint32, [f.resize(first, "i32", False)], dtype=dtype)
+        if name == "cast" and node.dtype.is_narrow_float:
+            return self._narrow(first, node.dtype)
+        if instruction := arithmetic.instruction(node):
+            return scalars.instruction(f, instruction, node, *operands)
+        if name in ("cast", "reinterpret") or not (dtype.is_float or name in ("popcount", "clz")):
+            if dtype == index:
+                is_natural = all(arg.lo >= 0 for arg in node.args)
+                dtype = dtypes.ALL[f"{'u' * is_natural}int{first.type.element_bits}"]
+            return self._formula(arithmetic.spelled, dtype, operands, name=name, to=node.dtype)
+        if not dtype.is_float or not (rule := maths.formula(name, dtype, self.fast_math)):
+            return scalars.apply(f, self.target, str(node.attr) if name == "extreme" else name, *operands)
+        result = self._formula(rule, dtype, operands)
         if name not in maths.DOMAINS:
             return result
-        holds = self.formula(maths.DOMAINS[name], operands)
+        holds = self._formula(maths.DOMAINS[name], dtype, operands)
 
         def mended() -> Value:
-            return f.select(holds, result, scalars.apply(f, self.target, name, dtype, *arguments))
+            return f.select(holds, result, scalars.apply(f, self.target, name, *operands))
 
         return f.choose(f.all_lanes(holds), lambda: result, mended, likely=True)
 
-    def _cast(self, source: Expr, dtype: DType, mask: Mask) -> Value:
-        value = self.value(source, mask)
-        if source.dtype.is_narrow_float:
-            assert dtype == float32
-            return conversions.widen(self, value, source.dtype)
-        if dtype.is_narrow_float:
-            assert source.dtype == float32
-            return conversions.narrow(self, value, dtype)
-        return scalars.cast(self.f, value, source.dtype, dtype)
+    def _formula(self, rule: Callable[..., Expr], of: DType, operands: list[Value], **details: str) -> Value:
+        """The expression `rule(*operands, **details)`, which is built once for all uses."""
+        variables, expr = _formula(rule, of, len(operands), **details)
+        outer, self.f.known = (self.f.known, self.varying), {}
+        for var, value in zip(variables, operands, strict=True):
+            self.bind(var, value)
+        result = self.value(expr)
+        self.f.known, self.varying = outer
+        return result
+
+    def _narrow(self, value: Value, dtype: DType) -> Value:
+        f = self.f
+        if self.target.converts_float16 and dtype == dtypes.float16:
+            return f.convert("bitcast", f.convert("fptrunc", value, "half"), "i16")
+
+        def any_value() -> Value:
+            code = self._formula(narrow_floats.encode, float32, [value], dtype=dtype)
+            return f.resize(code, scalars.element_of(dtype), False)
+
+        def numbers() -> Value:
+            parts = f.split(value, min(value.lanes, 32))
+            return f.concatenate([x86.encode_small_float(f, part, dtype) for part in parts])
+
+        if dtype.bits > 8 or not dtype.is_signed or not x86.fills_registers(self.target, value):
+            return any_value()
+        return f.choose(x86.has_no_nan(f, self.target, value), numbers, any_value, likely=True)
+
+    def _as_dot(self, expr: Op, mask: Mask) -> Value | None:
+        if not self.target.is_x86 or not (operands := x86.as_dot(expr)):
+            return None
+        f, words = self.f, self._matched(operands, [self.value(operand, mask) for operand in operands])
+        lanes = min(x86.register_lanes(self.target, words[0]), self.target.lanes)
+        if lanes < 4:
+            return None
+        registers = zip(*(f.split(word, lanes) for word in words), strict=True)
+        return f.concatenate([scalars.dot(f, self.target, "dot_int16", *each) for each in registers])
 
     def _sum(self, expr: Sum, mask: Mask) -> Value:
         f = self.f
@@ -177,15 +194,12 @@ class Values:
         assert total is not None
         return f.binary("add", total, expr.offset) if expr.offset and not varying else total
 
-    def _index_operation(self, expr: Op, mask: Mask) -> Value | None:
+    def _on_indices(self, expr: Op, mask: Mask) -> Value | None:
         f, a, b = self.f, expr.args[0], expr.args[-1]
-        if expr.op in ("floordiv", "floormod") and b.lo > 0:
-            x, y = self._operands(expr.args, mask)
-            if isinstance(b, Const) and b.lo.bit_count() == 1:
-                if expr.op == "floordiv":
-                    return f.binary("ashr", x, b.lo.bit_length() - 1)
-                return f.binary("and", x, b.lo - 1)
-            return scalars.divide(f, expr.op, a.lo < 0, x, y, may_be_zero=False)
+        if expr.op in ("floordiv", "floormod") and b.lo == b.hi > 0 and b.lo.bit_count() == 1:
+            x, _ = self._matched(expr.args, [self.value(a, mask), self.value(b, mask)])
+            name, operand = ("ashr", b.lo.bit_length() - 1) if expr.op == "floordiv" else ("and", b.lo - 1)
+            return f.binary(name, x, operand)
         margin = facts.slack(expr) if self.varies(expr) and not _fits_int32(a, b) else None
         if margin is not None and (pattern := self.pattern(margin)) and max(map(abs, pattern[1])) < 1 << 30:
             # Clamping the shared part keeps the comparison in 32-bit lanes.

@@ -16,14 +16,14 @@ def fills_registers(target: Cpu, value: Value) -> bool:
     return target.is_x86 and target.lanes >= 8 and value.lanes >= 8
 
 
-def _register_lanes(target: Cpu, value: Value) -> int:
+def register_lanes(target: Cpu, value: Value) -> int:
     """An AVX2 host only poses as a wider one in tests, and has no wider instructions."""
     return min(value.lanes, 16 if "avx512bw" in target.features else 8)
 
 
 def extreme(f: Function, target: Cpu, name: str, a: Value, b: Value) -> Value:
     """`min` or `max` of float32 vectors, and `b` where either is NaN."""
-    lanes = _register_lanes(target, a)
+    lanes = register_lanes(target, a)
     symbol = f"llvm.x86.avx512.{name}.ps.512" if lanes == 16 else f"llvm.x86.avx.{name}.ps.256"
     pairs = zip(f.split(a, lanes), f.split(b, lanes), strict=True)
     rounding = [_CURRENT_ROUNDING] * (lanes == 16)
@@ -36,11 +36,11 @@ def _pack(f: Function, name: str, parts: list[Value]) -> list[Value]:
     return [f.call(f"llvm.x86.avx2.{name}", narrower, a, b) for a, b in in_pairs(parts)]
 
 
-def has_nan(f: Function, target: Cpu, value: Value) -> Value:
+def has_no_nan(f: Function, target: Cpu, value: Value) -> Value:
     """One comparison tests two registers."""
-    pairs = in_pairs(f.split(value, _register_lanes(target, value)))
+    pairs = in_pairs(f.split(value, register_lanes(target, value)))
     found = functools.reduce(lambda a, b: f.binary("or", a, b), (f.compare("uno", a, b) for a, b in pairs))
-    return f.compare("ne", f.bits_of(found), 0)
+    return f.compare("eq", f.bits_of(found), 0)
 
 
 def encode_small_float(f: Function, value: Value, dtype: DType) -> Value:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from zellige.cpu.gemm.plan import GemmPlan
 from zellige.cpu.target import Cpu
+from zellige.cpu.tiles import staging_store
 from zellige.ir import Block, Buffer, Const, For, Parallel, Stmt, Store, Var, arith, build, walk
 
 
@@ -20,14 +21,15 @@ def deepen_products(body: Block, target: Cpu) -> Block:
         *fills, gemm = loop.body
         if not walk.is_call(gemm, "gemm") or gemm.scalar(3).buffers:
             return None
-        plan, filled = GemmPlan(gemm, target), {_filled_tile(fill): fill for fill in fills}
-        trips = loop.extent.hi
+        plan, trips = GemmPlan(gemm, target), loop.extent.hi
         most = min(plan.best_depth // max(plan.k, 1), trips)
         joined = next((count for count in range(most, 1, -1) if trips % count == 0), None)
         if not joined or any(loop.var in start.vars or start.buffers for start in plan.c.starts):
             return None
+        filled = {store.buffer: fill for fill in fills if (store := staging_store(fill))}
         for box in (plan.a, plan.b):
-            if box.buffer not in filled or uses[box.buffer] != 2 or box != build.whole(box.buffer):
+            is_matrix = box.buffer in filled and len(box.extents) == len(box.tile_shape) == 2
+            if not is_matrix or uses[box.buffer] != 2 or box != build.whole(box.buffer):
                 return None
         trip = arith.counter(loop.var.name, trips // joined)
         old_trips = (arith.mul_add(trip, joined, within) for within in range(joined))
@@ -43,26 +45,14 @@ def deepen_products(body: Block, target: Cpu) -> Block:
     return walk.rewrite_statements(body, walk.only(For, rule))
 
 
-def _filled_tile(loop: Stmt) -> Buffer | None:
-    """The matrix on chip that `loop` fills from tensors, if it does nothing else."""
-    if not isinstance(loop, Parallel) or len(loop.body) != 1 or not isinstance(store := loop.body[0], Store):
-        return None
-    tile = store.buffer
-    is_whole = len(loop.vars) == 2 and store.indices == loop.vars and loop.extents == tile.shape
-    from_tensors = all(buffer.scope == "global" for buffer in store.value.buffers)
-    return tile if is_whole and from_tensors and tile.scope in ("shared", "fragment") else None
-
-
 def _deepened(fill: Stmt, axis: int, old_trip: Var, trip: Var, joined: int) -> tuple[Parallel, Buffer]:
     """A loop that fills a new tile, which holds the tiles of `joined` trips side by side along `axis`."""
-    assert isinstance(fill, Parallel) and isinstance(fill.body[0], Store)
-    store = fill.body[0]
-    shape, counters = list(store.buffer.static_shape), list(fill.vars)
-    depth = shape[axis]
-    shape[axis] *= joined
-    counters[axis] = arith.counter("k", shape[axis])
+    store = staging_store(fill)
+    assert store and isinstance(fill, Parallel)
+    counters, depth = list(fill.vars), store.buffer.static_shape[axis]
+    counters[axis] = arith.counter("k", joined * depth)
     within, k = arith.unravel(counters[axis], (joined, depth))
     value = walk.substitute(store.value, {old_trip: arith.mul_add(trip, joined, within), fill.vars[axis]: k})
-    tile = build.buffer(store.buffer.name, store.buffer.dtype, shape, "shared")
+    tile = build.buffer(store.buffer.name, store.buffer.dtype, [var.hi + 1 for var in counters], "shared")
     body = (Store(tile, tuple(counters), value, span=store.span),)
     return replace(fill, vars=tuple(counters), extents=tile.shape, body=body), tile

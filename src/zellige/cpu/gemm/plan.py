@@ -17,7 +17,7 @@ _AMX_FEATURES = {("bfloat16", "bfloat16", "float32"): "amx-bf16", ("int8", "int8
 
 @dataclass(frozen=True)
 class Product:
-    """How words are multiplied. `dot` is one of `isa.DOT_PRODUCTS`, or None for a plain multiply and add."""
+    """How words are multiplied. `dot` names an `isa.dot`, or is None for a plain multiply and add."""
 
     total: DType
     part: DType

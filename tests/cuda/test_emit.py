@@ -8,7 +8,8 @@ from zellige import dtypes
 from zellige.cuda import nvrtc
 from zellige.cuda.backend import CudaBackend
 from zellige.cuda.emit import emit
-from zellige.cuda.emit.statements import _PRINTERS
+from zellige.cuda.emit.instructions import TEMPLATES
+from zellige.cuda.emit.statements import Statements
 from zellige.cuda.isa import INSTRUCTIONS, CudaProgram, TensorMap
 from zellige.cuda.target import gpu
 from zellige.dtypes import bfloat16, float32, int32, uint32, uint64
@@ -71,7 +72,8 @@ def assert_in_registers(binary):
 
 
 def test_every_instruction_has_a_printer():
-    assert set(INSTRUCTIONS) <= set(_PRINTERS) <= set(CALLS)
+    methods = {name.removeprefix("print_") for name in dir(Statements) if name.startswith("print_")}
+    assert set(INSTRUCTIONS) <= methods | set(TEMPLATES) <= set(CALLS)
 
 
 @pytest.mark.parametrize("arch", ARCHS)

@@ -179,7 +179,7 @@ class Function:
         if name[0] not in "@%":
             name = f"@{name}"
             self.declarations[f"declare {result} {name}({', '.join(str(arg.type) for arg in args)})"] = None
-        text = f"call {flags} {result} {name}({', '.join(map(str, args))})"
+        text = f"{f'call {flags}'.rstrip()} {result} {name}({', '.join(map(str, args))})"
         if result != VOID:
             return self.compute(result, text)
         self.do(text)

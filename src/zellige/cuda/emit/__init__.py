@@ -2,27 +2,25 @@
 
 The emitter prints what it is given, in the order given. It only chooses how wide index arithmetic
 is and how values sit in registers. The kernel's parameters are its tensor maps, then its arguments.
-Narrow floats must be only moved and converted, as `compute_in_float32` leaves them.
+Narrow floats must be only moved and converted, as `compute_in_float32` leaves them. Each class builds on the
+one before: `Source`, `Expressions`, `Accesses`, `Calls`, `Instructions`, `Statements`.
 """
 
 import re
 from collections.abc import Iterator
 
-from zellige.cuda.emit.formats import c_type, held_as, memory_type
-from zellige.cuda.emit.instructions import tensor_map_name
-from zellige.cuda.emit.memory import Accesses
-from zellige.cuda.emit.source import Source, string_literal
-from zellige.cuda.emit.statements import print_block
+from zellige.cuda.emit.formats import c_type, memory_type
+from zellige.cuda.emit.instructions import TENSOR_MAP_NAME
+from zellige.cuda.emit.source import string_literal
+from zellige.cuda.emit.statements import Statements
 from zellige.cuda.isa import CudaProgram
 from zellige.dtypes import DType, float32, uint64
 from zellige.errors import Located
-from zellige.ir import Buffer, Var, walk
+from zellige.ir import Buffer, Var, build
 from zellige.ir.printer import Names
 from zellige.ir.target import Target
 from zellige.runtime.backend import Options
 from zellige.runtime.cache import LINE_INFO
-
-__all__ = ["EMPTY_TENSORS", "EMPTY_TENSOR_BYTES", "emit", "emit_lines", "entry_name", "passed_as"]
 
 EMPTY_TENSORS = "zl_empty_tensors"
 """A tensor map cannot describe an empty tensor, so each gets one element of this array of zeros instead."""
@@ -39,17 +37,16 @@ def passed_as(argument: Buffer | Var) -> DType:
     """The type of the kernel parameter for an argument."""
     if isinstance(argument, Buffer):
         return uint64
-    return float32 if argument.dtype.is_narrow_float else held_as(argument)
+    return float32 if argument.dtype.is_narrow_float else build.stored_dtype(argument)
 
 
-def _parameter(out: Accesses, argument: Buffer | Var) -> str:
-    source = out.source
+def _parameter(out: Statements, argument: Buffer | Var) -> str:
     if isinstance(argument, Buffer):
-        return f"{memory_type(argument.dtype)}* {source.name(argument)}"
+        return f"{memory_type(argument.dtype)}* {out.name(argument)}"
     name = out.bind(argument)
     if argument.dtype.is_narrow_float:
-        given = source.fresh(f"{argument.name}_value")
-        source.line(f"unsigned const {name} = {out.encode(given, argument.dtype)};")
+        given = out.fresh(f"{argument.name}_value")
+        out.line(f"unsigned const {name} = {out.encode(given, argument.dtype)};")
         name = given
     return f"{c_type(passed_as(argument))} {name}"
 
@@ -71,19 +68,18 @@ def _with_python_lines(lines: list[str]) -> Iterator[str]:
 
 def emit_lines(program: CudaProgram, target: Target, options: Options) -> list[str]:
     """The source in pieces. Those of the kernel's body are single lines, each `Located`."""
-    source = Source(macros=re.findall(r"--define-macro=(\w+)", " ".join(options.compile_flags)))
-    out = Accesses(source, target, options.fast_math, program.shared_offsets)
-    maps = len(program.tensor_maps)
-    parameters = [f"__grid_constant__ zl_tensor_map const {tensor_map_name(i)}" for i in range(maps)]
+    macros = re.findall(r"--define-macro=(\w+)", " ".join(options.compile_flags))
+    out, maps = Statements(program, target, options.fast_math, macros), len(program.tensor_maps)
+    parameters = [f"__grid_constant__ zl_tensor_map const {TENSOR_MAP_NAME.format(i)}" for i in range(maps)]
     parameters += [_parameter(out, argument) for argument in program.arguments]
     for var, axis in zip(program.blocks, "xyz", strict=False):
-        source.line(f"int const {out.bind(var)} = blockIdx.{axis};")
-    source.line(f"int const {out.bind(program.thread)} = threadIdx.x;")
-    source.line(f"__builtin_assume((unsigned){source.name(program.thread)} < {program.threads});")
-    out.declare(walk.accesses(program.body))
-    print_block(out, program.body)
+        out.line(f"int const {out.bind(var)} = blockIdx.{axis};")
+    out.line(f"int const {out.bind(program.thread)} = threadIdx.x;")
+    out.line(f"__builtin_assume((unsigned){out.name(program.thread)} < {program.threads});")
+    out.declare_buffers()
+    out.run(program.body)
 
-    parts = list(source.helpers.values())
+    parts = list(out.helpers.values())
     if maps:
         empty = f"__device__ __align__(128) unsigned char {EMPTY_TENSORS}[{maps * EMPTY_TENSOR_BYTES}];"
         parts.append(f"{_TENSOR_MAP}\n{empty}")
@@ -93,4 +89,4 @@ def emit_lines(program: CudaProgram, target: Target, options: Options) -> list[s
     signature = ",".join(f"\n    {parameter}" for parameter in parameters)
     attributes = f"__launch_bounds__({bounds})"
     header = f'extern "C" __global__ void {attributes} {entry_name(program)}({signature}) {{'
-    return [*(f"{part}\n" for part in parts), header, *source.lines, "}\n"]
+    return [*(f"{part}\n" for part in parts), header, *out.lines, "}\n"]

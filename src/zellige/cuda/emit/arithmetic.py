@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from zellige import dtypes
-from zellige.cuda.emit.formats import c_type, integer_literal, literal, to_bits, unsigned_type
+from zellige.cuda.emit.formats import UNSIGNED, c_type, integer_literal, literal, to_bits
 from zellige.cuda.emit.source import Source, call, enclose
 from zellige.dtypes import DType
 from zellige.ir import Expr, Op
@@ -18,20 +18,22 @@ DIVISIONS = frozenset({"floordiv", "floormod", "truncdiv", "truncmod"})
 _C_NAMES = {"abs": "fabs", "min": "fmin", "max": "fmax", "truncmod": "fmod", "round": "rint"}
 _APPROXIMATE = {"exp2": "ex2", "log2": "lg2"} | {n: n for n in ("sqrt", "rsqrt", "sin", "cos", "tanh")}
 _BASES = {"exp": math.e, "exp10": 10.0, "log": math.e, "log10": 10.0}
+_QUICK_DIVISION = """float r;
+asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(y));
+float const guess = __fmul_rn(x, r), better = fmaf(fmaf(y, guess, -x), -r, guess);
+return fabsf(better) > 0.0f ? better : guess;"""
+"""One correction of an approximate quotient. It is NaN at infinities, where the first guess is right."""
 
 
-def _approximate(source: Source, instruction: str, operand: str) -> str:
-    flush = "" if instruction == "tanh" else ".ftz"
-    body = f'asm("{instruction}.approx{flush}.f32 %0, %0;" : "+f"(x));\nreturn x;'
-    return call(source.helper(instruction, "float", "float x", body), operand)
+def _approximate(source: Source, name: str, x: str) -> str:
+    return source.instruction(name, f"{name}.approx{'.ftz' * (name != 'tanh')}.f32 %0, %0", "float", x=x)
 
 
-def _fast_float32(source: Source, name: str, operands: Sequence[str]) -> str | None:
-    x = operands[0]
+def _fast_float32(source: Source, name: str, x: str, y: str) -> str | None:
     if name in _APPROXIMATE:
         return _approximate(source, _APPROXIMATE[name], x)
     if name == "div":
-        return enclose(f"{x} * {_approximate(source, 'rcp', operands[1])}")
+        return enclose(f"{x} * {_approximate(source, 'rcp', y)}")
     if name in ("exp", "exp10"):
         return _approximate(source, "ex2", f"{x} * {literal(math.log2(_BASES[name]), dtypes.float32)}")
     if name in ("log", "log10"):
@@ -40,60 +42,46 @@ def _fast_float32(source: Source, name: str, operands: Sequence[str]) -> str | N
     return None
 
 
-def in_whole_range(source: Source, name: str, operands: Sequence[str]) -> str:
-    """The approximate instructions that scale an operand first, if its size asks for that."""
-    instruction = "div.full.f32 %0, %0, %1;" if name == "div" else f"{name}.approx.f32 %0, %1;"
-    body = f'asm("{instruction}" : "+f"(x) : "f"(y));\nreturn x;'
-    return call(source.helper(f"whole_{name}", "float", "float x, float y", body), operands[0], operands[-1])
-
-
-def quick_division(source: Source, x: str, y: str) -> str:
-    """One correction of an approximate quotient. It is NaN at infinities, where the first guess is right."""
-    body = (
-        'float r;\nasm("rcp.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(y));\n'
-        "float const guess = __fmul_rn(x, r), better = fmaf(fmaf(y, guess, -x), -r, guess);\n"
-        "return fabsf(better) > 0.0f ? better : guess;"
-    )
-    return call(source.helper("quick_div", "float", "float x, float y", body), x, y)
-
-
-def dot_bytes(source: Source, factors: Sequence[str], operands: Sequence[str]) -> str:
+def dot_bytes(source: Source, factors: Sequence[str], *operands: str) -> str:
     kinds = ["u32" if dtype == "uint8" else "s32" for dtype in factors]
     body = f'asm("dp4a.{".".join(kinds)} %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));\nreturn c;'
-    function = source.helper("_".join(["dot", *kinds]), "int", "unsigned a, unsigned b, int c", body)
-    return call(function, *operands)
+    return source.helper(f"int dot_{'_'.join(kinds)}(unsigned a, unsigned b, int c)", body, *operands)
 
 
-def with_bits(source: Source, dtype: DType, *operands: str) -> str:
+def with_bits(source: Source, x: str, mask: str, bits: str) -> str:
     """`x & mask | bits`. Where ptxas joins the two itself, it loads a constant anew for each use."""
-    body = 'asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(x) : "r"(mask), "r"(bits));\nreturn x;'
-    helper = source.helper("with_bits", "unsigned", "unsigned x, unsigned mask, unsigned bits", body)
-    return f"({c_type(dtype)}){call(helper, *operands)}"
+    ptx = "lop3.b32 %0, %0, %1, %2, 0xea"
+    return source.instruction("with_bits", ptx, "unsigned", x=x, mask=mask, bits=bits)
 
 
-def float_operation(source: Source, name: str, dtype: DType, operands: Sequence[str], fast_math: bool) -> str:
-    is_single = dtype.bits == 32
-    if fast_math and is_single and (fast := _fast_float32(source, name, operands)):
+def float_operation(source: Source, node: Op, operands: Sequence[str], fast_math: bool) -> str:
+    name, is_single, x, y = node.op, node.dtype.bits == 32, operands[0], operands[-1]
+    if node.attr == "quick" and not fast_math:
+        return source.helper("float quick_div(float x, float y)", _QUICK_DIVISION, x, y)
+    if node.attr == "whole" and fast_math:
+        # These approximate instructions scale an operand first, if its size asks for that.
+        ptx = "div.full.f32 %0, %0, %1" if name == "div" else f"{name}.approx.f32 %0, %1"
+        return source.instruction(f"whole_{name}", ptx, "float", x=x, y=y)
+    if (fast_math or node.attr == "fast") and is_single and (fast := _fast_float32(source, name, x, y)):
         return fast
     if name in INFIX:
-        return enclose(f" {INFIX[name]} ".join(operands))
+        return enclose(f"{x} {INFIX[name]} {y}")
     if name == "neg":
-        return enclose(f"-{operands[0]}")
+        return enclose(f"-{x}")
     if name.startswith("ieee_"):
-        return call(f"__{'f' if is_single else 'd'}{name.removeprefix('ieee_')}_rn", *operands)
+        return call(f"__{'f' if is_single else 'd'}{name.removeprefix('ieee_')}_rn", x, y)
+    if name in ("min_nan", "max_nan") and is_single:
+        return source.instruction(f"{name}_float", f"{name[:3]}.NaN.f32 %0, %0, %1", "float", a=x, b=y)
     if name in ("min_nan", "max_nan"):
-        body = f'asm("{name[:3]}.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));\nreturn a;'
-        if not is_single:
-            body = f"return a != a || b != b ? a + b : f{name[:3]}(a, b);"
-        held = c_type(dtype)
-        return call(source.helper(f"{name}_{held}", held, f"{held} a, {held} b", body), *operands)
+        body = f"return a != a || b != b ? a + b : f{name[:3]}(a, b);"
+        return source.helper(f"double {name}_double(double a, double b)", body, x, y)
     return call(_C_NAMES.get(name, name) + "f" * is_single, *operands)
 
 
 def divide(source: Source, name: str, dtype: DType, args: Sequence[Expr], operands: Sequence[str]) -> str:
     """One of `DIVISIONS` on operands that fit `dtype`, which has 32 or 64 bits. So does the result."""
     (a, b), (x, y) = args, operands
-    held, unsigned, is_quotient = c_type(dtype), unsigned_type(dtype.bits), name.endswith("div")
+    held, unsigned, is_quotient = c_type(dtype), UNSIGNED[dtype.bits], name.endswith("div")
     is_floor = name.startswith("floor") or a.lo >= 0
     if is_floor and b.lo == b.hi > 0 and b.lo.bit_count() == 1:
         shift, mask = b.lo.bit_length() - 1, integer_literal(b.lo - 1, dtype)
@@ -107,7 +95,7 @@ def divide(source: Source, name: str, dtype: DType, args: Sequence[Expr], operan
         # Without a branch, so that a loop can keep the divisor's reciprocal.
         body = f"return {'(b ? a : 0)' if is_quotient else 'a'} {symbol} max(b, ({unsigned})1);"
         label = f"{name[-3:]}_{'uint32' if unsigned == 'unsigned' else 'uint64'}"
-        return f"({held})" + call(source.helper(label, unsigned, f"{unsigned} a, {unsigned} b", body), x, y)
+        return f"({held})" + source.helper(f"{unsigned} {label}({unsigned} a, {unsigned} b)", body, x, y)
     result = f"a {symbol} b"
     if name.startswith("floor"):
         result += f" + (a % b != 0 && (a ^ b) < 0 ? {'-1' if is_quotient else 'b'} : 0)"
@@ -115,7 +103,7 @@ def divide(source: Source, name: str, dtype: DType, args: Sequence[Expr], operan
     body = f"if (b == 0 || b == -1) return {fallback};\nreturn {result};"
     if dtype.bits == 64 and not is_quotient:  # Its call is slow enough without a branch around it.
         body = f"b = b == 0 || b == -1 ? 1 : b;\nreturn {result};"
-    return call(source.helper(f"{name}_{dtype}", held, f"{held} a, {held} b", body), x, y)
+    return source.helper(f"{held} {name}_{dtype}({held} a, {held} b)", body, x, y)
 
 
 def _shift(source: Source, node: Op, value: str, count: str) -> str:
@@ -123,22 +111,22 @@ def _shift(source: Source, node: Op, value: str, count: str) -> str:
     held = c_type(dtype)
 
     def shifted(x: str, places: str) -> str:
-        widened = f"({unsigned_type(max(dtype.bits, 32))})" if node.op == "shl" else ""
+        widened = f"({UNSIGNED[max(dtype.bits, 32)]})" if node.op == "shl" else ""
         text = enclose(f"{widened * (held != 'unsigned')}{x} {INFIX[node.op]} {places}")
         return text if held == "unsigned" else f"({held}){text}"
 
     if amount.lo >= 0 and amount.hi < dtype.bits:
         return shifted(value, count)
     emptied = "-(x < 0)" if node.op == "shr" and dtype.is_signed else "0"
-    body = f"return ({unsigned_type(dtype.bits)})n < {dtype.bits} ? {shifted('x', 'n')} : {emptied};"
-    return call(source.helper(f"{node.op}_{dtype}", held, f"{held} x, {held} n", body), value, count)
+    body = f"return ({UNSIGNED[dtype.bits]})n < {dtype.bits} ? {shifted('x', 'n')} : {emptied};"
+    return source.helper(f"{held} {node.op}_{dtype}({held} x, {held} n)", body, value, count)
 
 
 def integer_operation(source: Source, node: Op, operands: Sequence[str]) -> str:
     """An operation on integers or booleans whose result has the operands' dtype."""
     name, dtype, x = node.op, node.dtype, operands[0]
     held, wide_bits = c_type(dtype), max(dtype.bits, 32)
-    unsigned = unsigned_type(wide_bits)
+    unsigned = UNSIGNED[wide_bits]
 
     def result(text: str, is_signed: bool = dtype.is_signed) -> str:
         return text if dtype.bits >= 32 and is_signed == dtype.is_signed else f"({held}){text}"
@@ -152,7 +140,7 @@ def integer_operation(source: Source, node: Op, operands: Sequence[str]) -> str:
         return result(enclose(f" {INFIX[name]} ".join(operands)))
     if name[:3] in ("min", "max"):
         return result(call(name[:3], *(f"(int){o}" if dtype.bits < 32 else o for o in operands)))
-    if name == "bit_not":
+    if name in ("not", "bit_not"):
         return enclose(f"!{x}") if dtype.kind == "bool" else result(enclose(f"~{x}"))
     if name in ("popcount", "clz"):
         function = ("__popc" if name == "popcount" else "__clz") + "ll" * (dtype.bits == 64)
@@ -163,7 +151,7 @@ def integer_operation(source: Source, node: Op, operands: Sequence[str]) -> str:
         register = "l" if wide_bits == 64 else "r"
         negate = f'asm("neg.s{wide_bits} %0, %0;" : "+{register}"(negated));'
         body = f"{unsigned} negated = x; {negate} return min(negated, ({unsigned})x);"
-        return call(source.helper(f"abs_{dtype}", held, f"{held} x", body), x) if dtype.is_signed else x
+        return source.helper(f"{held} abs_{dtype}({held} x)", body, x) if dtype.is_signed else x
     # Unsigned arithmetic wraps; signed overflow would be undefined.
     terms = [operand if held == unsigned else f"({unsigned}){operand}" for operand in operands]
     if name == "neg":

@@ -11,16 +11,22 @@ from contextlib import contextmanager
 
 from zellige import dtypes
 from zellige.cuda.emit import arithmetic, formats
-from zellige.cuda.emit.formats import INT_MAX, c_type, fits_int, held_as, integer_literal
+from zellige.cuda.emit.formats import PTX_NAMES, c_type, integer_literal
 from zellige.cuda.emit.source import Source, bare, call, enclose
 from zellige.dtypes import DType, float32, int32, int64, uint32
 from zellige.ir import Const, Expr, Load, Op, Sum, Var, arith, build, ops, walk
+from zellige.ir.build import stored_dtype
 from zellige.ir.target import Target
 from zellige.passes import narrow_floats
 
 _SELECTING = frozenset({"abs", "neg", "copysign", "min", "max", "min_nan", "max_nan"})
+_FLOAT, _CODE = Var("x", float32), Var("x", uint32)
 
 Term = tuple[Expr, int]
+
+
+def fits_int(*exprs: Expr) -> bool:
+    return all(expr.lo >= int32.lowest and expr.hi <= int32.highest for expr in exprs)
 
 
 def atoms(position: Expr) -> tuple[Expr, ...]:
@@ -83,14 +89,14 @@ def _signed_sum(parts: Sequence[tuple[str, int]], suffix: str = "") -> str:
     return enclose(total)
 
 
-class Expressions:
-    def __init__(self, source: Source, target: Target, fast_math: bool) -> None:
-        self.source, self.target, self.fast_math = source, target, fast_math
+class Expressions(Source):
+    def __init__(self, target: Target, fast_math: bool, macros: Iterable[str] = ()) -> None:
+        super().__init__(macros)
+        self.target, self.fast_math = target, fast_math
         self.loops: list[Var] = []
         """The counters of the enclosing loops, outermost first."""
         self.unrolled: set[Var] = set()
         """The variables that unrolling turns into constants."""
-        self.has_streaming_loop = False
         self._depths: dict[Var, int] = {}
         self._shared: set[Expr] = set()
         self._certain: set[Expr] = set()
@@ -120,7 +126,7 @@ class Expressions:
             self.unrolled.add(var)
         else:
             self.unrolled.discard(var)
-        return self.source.name(var)
+        return self.name(var)
 
     def depth(self, expr: Expr) -> int:
         """The number of enclosing loops, counted to the innermost in which `expr` changes."""
@@ -132,17 +138,17 @@ class Expressions:
         return not expr.buffers and expr.vars <= self.unrolled
 
     def value(self, expr: Expr) -> str:
-        """C++ of the type `held_as(expr)`. It may add lines before the statement."""
+        """C++ of the type `stored_dtype(expr)`. It may add lines before the statement."""
         if isinstance(expr, Var):
-            return self.source.name(expr)
+            return self.name(expr)
         if isinstance(expr, Const):
-            return formats.literal(expr.value, held_as(expr))
+            return formats.literal(expr.value, stored_dtype(expr))
         if (known := self._bound.get(expr)) is not None:
             return known
         text = self._compute(expr)
         if expr in self._shared:
             if not text.isidentifier():
-                text = self.source.constant(c_type(held_as(expr)), text)
+                text = self.constant(c_type(stored_dtype(expr)), text)
             self._bound[expr] = text
         return text
 
@@ -150,7 +156,7 @@ class Expressions:
         """An integer as an `int` or a `long long`, keeping its low bits."""
         if isinstance(expr, Const):
             return integer_literal(int(expr.value), dtype)
-        if held_as(expr) == dtype:
+        if stored_dtype(expr) == dtype:
             return self.value(expr)
         if dtype == int32 and expr.dtype.kind == "index" and expr not in self._shared:
             if isinstance(expr, Sum):
@@ -175,7 +181,7 @@ class Expressions:
         if name in ops.LAZY:
             return self._lazy(expr)
         if name == "cast":
-            return self._cast(args[0], held_as(expr))
+            return self._cast(args[0], stored_dtype(expr))
         if name == "pack":
             return self._pack(args, dtypes.parse(expr.attr))
         if name in ops.COMPARISONS and args[0].dtype.kind == "index":
@@ -185,29 +191,24 @@ class Expressions:
         match expr:
             case Op("bit_or", (Op("bit_and", (x, Const() as mask)), bits)) if not (bits.vars or bits.buffers):
                 if expr.dtype.bits == 32:
-                    return arithmetic.with_bits(self.source, expr.dtype, *map(self.value, (x, mask, bits)))
+                    joined = arithmetic.with_bits(self, *map(self.value, (x, mask, bits)))
+                    return f"({c_type(expr.dtype)}){joined}"
             case Op("dot_bytes"):
-                return arithmetic.dot_bytes(self.source, str(expr.attr).split(), [*map(self.value, args)])
+                return arithmetic.dot_bytes(self, str(expr.attr).split(), *map(self.value, args))
             case Op("fma") if expr.attr == "halves":
-                return formats.fma_halves(self.source, expr.dtype, [*map(self.half, args)])
+                return formats.fma_halves(self, expr.dtype, *map(self.half, args))
+            case Op("fma_pairs"):
+                return formats.fma_pairs(self, dtypes.parse(expr.attr), *map(self.value, args))
         operands = [self.value(arg) for arg in args]
         if name in ops.COMPARISONS:
             return enclose(f" {arithmetic.INFIX[name]} ".join(operands))
-        if name == "fma_pairs":
-            return formats.fma_pairs(self.source, dtypes.parse(expr.attr), operands)
-        if name == "not":
-            return enclose(f"!{operands[0]}")
         if name == "reinterpret":
-            return formats.reinterpret(operands[0], args[0].dtype, expr.dtype)
+            code = formats.to_bits(operands[0], args[0].dtype)
+            return enclose(f"{code} & 0xfu") if expr.dtype.bits == 4 else formats.from_bits(code, expr.dtype)
         if expr.dtype.is_float:
             assert not expr.dtype.is_narrow_float
-            if expr.attr == "quick" and not self.fast_math:
-                return arithmetic.quick_division(self.source, *operands)
-            if expr.attr == "whole" and self.fast_math:
-                return arithmetic.in_whole_range(self.source, name, operands)
-            is_fast = self.fast_math or expr.attr == "fast"
-            return arithmetic.float_operation(self.source, name, expr.dtype, operands, is_fast)
-        return arithmetic.integer_operation(self.source, expr, operands)
+            return arithmetic.float_operation(self, expr, operands, self.fast_math)
+        return arithmetic.integer_operation(self, expr, operands)
 
     # Indices
 
@@ -215,7 +216,7 @@ class Expressions:
         """The low 32 bits of a sum, as an `int`."""
         ordered = sorted(terms, key=lambda term: self.depth(term[0])) if len(terms) > 2 else terms
         parts = [(self.as_type(atom, int32), c) for atom, c in ordered] + [("", offset)] * bool(offset)
-        if sum(map(reach, terms)) + abs(offset) <= INT_MAX:
+        if sum(map(reach, terms)) + abs(offset) <= int32.highest:
             return _signed_sum(parts) if parts else "0"
         wrapped = [(text and f"(unsigned){text}", dtypes.wrap(c, int32)) for text, c in parts]
         return f"(int){_signed_sum(wrapped, 'u')}"
@@ -235,7 +236,7 @@ class Expressions:
         for _, group in itertools.groupby(sorted(terms, key=level), key=level):
             small: list[Term] = []
             large: list[tuple[str, int]] = []
-            room = INT_MAX
+            room = int32.highest
             for term in sorted(group, key=reach):
                 if reach(term) <= room:
                     room -= reach(term)
@@ -254,31 +255,28 @@ class Expressions:
             terms, offset = arith.linear(arith.sub(a, b))
             constant = arith.from_terms((term for term in terms if self._unrolls_away(term[0])), offset)
             rest = arith.from_terms((atom, -c) for atom, c in terms if not self._unrolls_away(atom))
-            if (
-                build.fits(constant, int32)
-                and build.fits(rest, int64)
-                and not any(map(arith.may_wrap, (a, b)))
-            ):
+            fits = build.fits(constant, int32) and build.fits(rest, int64)
+            if fits and not any(map(arith.may_wrap, (a, b))):
                 a, b = constant, rest
-        common = int32 if fits_int(a) and fits_int(b) else int64
+        common = int32 if fits_int(a, b) else int64
         return enclose(f"{self.as_type(a, common)} {arithmetic.INFIX[name]} {self.as_type(b, common)}")
 
     def _int_product(self, node: Op) -> str:
         a, b = (self.as_type(arg, int32) for arg in node.args)
-        if fits_int(node) and all(map(fits_int, node.args)):
+        if fits_int(node, *node.args):
             return enclose(f"{a} * {b}")
         return f"(int)((unsigned){a} * (unsigned){b})"
 
     def _index_operation(self, node: Op) -> str:
-        name, (a, b), held = node.op, node.args, held_as(node)
+        name, (a, b), held = node.op, node.args, stored_dtype(node)
         if name == "mul" and held == int32:
             return self._int_product(node)
         if name == "floormod" and held == int32 and b.lo == b.hi > 0 and b.lo.bit_count() == 1:
             return enclose(f"{self.as_type(a, int32)} & {b.lo - 1}")
-        common = int32 if fits_int(a) and fits_int(b) and held == int32 else int64
+        common = int32 if fits_int(a, b) and held == int32 else int64
         operands = [self.as_type(arg, common) for arg in node.args]
         if name in arithmetic.DIVISIONS:
-            text = arithmetic.divide(self.source, name, common, node.args, operands)
+            text = arithmetic.divide(self, name, common, node.args, operands)
         elif name in ("min", "max"):
             text = call(name, *operands)
         elif arith.may_wrap(node):
@@ -306,12 +304,12 @@ class Expressions:
         bound, certain = self._bound, self._certain
         if self._shared:
             self._bound, self._certain = dict(bound), certain.union(walk.certain_reads((arm,)))
-        with self.source.set_aside() as lines:
+        with self.set_aside() as lines:
             yield lines
         self._bound, self._certain = bound, certain
 
     def _lazy(self, node: Op) -> str:
-        source, held = self.source, held_as(node)
+        held = stored_dtype(node)
         condition, arms = self.value(node.args[0]), node.args[1:]
         if self._shared:
             self._hoist(arms)
@@ -326,30 +324,30 @@ class Expressions:
             return enclose(f"{condition} {'&&' if node.op == 'and' else '||'} {branches[0][1]}")
         if node.op != "select":
             branches.insert(*((1, ([], "false")) if node.op == "and" else (0, ([], "true"))))
-        result = source.fresh("t")
-        source.line(f"{c_type(held)} {result};")
+        result = self.fresh("t")
+        self.line(f"{c_type(held)} {result};")
         for header, (lines, text) in zip((f"if ({bare(condition)})", "else"), branches, strict=True):
-            with source.block(header):
-                source.lines += lines
-                source.line(f"{result} = {bare(text)};")
+            with self.block(header):
+                self.lines += lines
+                self.line(f"{result} = {bare(text)};")
         return result
 
     # Conversions
 
     def _cast(self, operand: Expr, new: DType) -> str:
-        old = held_as(operand)
+        old = stored_dtype(operand)
         if new.is_narrow_float:
             assert old == float32
             if isinstance(operand, Op) and (halves := _halves(operand, new)):
                 codes = map(self.half, narrow_floats.as_fma(operand.op, *halves))
-                return formats.fma_halves(self.source, new, [*codes])
+                return formats.fma_halves(self, new, *codes)
             return self.encode(self.value(operand), new)
         if old.is_narrow_float:
             assert new == float32
             return self.decode(operand)
         if old.is_integer and new == int32:
             return self.as_type(operand, new)
-        return formats.cast_wide(self.source, self.value(operand), old, new)
+        return formats.cast_wide(self, self.value(operand), old, new)
 
     def _has_instruction(self, dtype: DType) -> bool:
         return dtype.bits == 16 or (dtype in formats.FP8 and "fp8" in self.target.features)
@@ -358,62 +356,57 @@ class Expressions:
         """The code of a float, rounded to the narrow float `dtype`."""
         if self._has_instruction(dtype):
             # The paired instruction is the faster one even for a single value.
-            return formats.encode_pair(self.source, dtype, text, "0.0f")
+            return formats.encode_pair(self, dtype, text, "0.0f")
         if dtype == dtypes.float4_e2m1fn:
-            return formats.encode_e2m1(self.source, [text])
-        x = Var("x", float32)
-        return call(self._function(f"to_{formats.PTX_NAMES[dtype]}", x, narrow_floats.encode(x, dtype)), text)
+            return formats.encode_e2m1(self, [text])
+        return self._function(f"to_{PTX_NAMES[dtype]}", narrow_floats.encode(_FLOAT, dtype), text)
 
     def decode(self, operand: Expr) -> str:
         """The value of a narrow float, as a float."""
-        source, dtype = self.source, operand.dtype
+        dtype = operand.dtype
         if isinstance(operand, Op) and operand.op == "cast" and _is_exact_in(operand.args[0], dtype):
             return self.value(operand.args[0])
         if operand not in self._shared:
             if isinstance(operand, Load) and (decoded := self.load_as_float(operand)):
                 return decoded
             if dtype == dtypes.bfloat16 and isinstance(operand, Op) and operand.op == "cast":
-                pair = formats.encode_pair(source, dtype, "0.0f", self.value(*operand.args))
+                pair = formats.encode_pair(self, dtype, "0.0f", self.value(*operand.args))
                 return call("__uint_as_float", pair)
         code = self.value(operand)
         if dtype == dtypes.bfloat16:
             return f"__uint_as_float({code} << 16)"
         if dtype == dtypes.float4_e2m1fn:
-            return formats.decode_e2m1(source, code)
+            return self.helper("float from_e2m1(unsigned code)", formats.FROM_E2M1, code)
         if dtype == dtypes.float8_e5m2:
-            return formats.decode_half(source, f"{code} << 8")
+            return formats.decode_half(self, f"{code} << 8")
         if self._has_instruction(dtype):
-            half = code if dtype.bits == 16 else formats.decode_fp8_pair(source, dtype, code)
-            return formats.decode_half(source, half)
-        x = Var("x", uint32)
-        return call(
-            self._function(f"from_{formats.PTX_NAMES[dtype]}", x, narrow_floats.decode(x, dtype)), code
-        )
+            half = code if dtype.bits == 16 else formats.decode_fp8_pair(self, dtype, code)
+            return formats.decode_half(self, half)
+        return self._function(f"from_{PTX_NAMES[dtype]}", narrow_floats.decode(_CODE, dtype), code)
 
     def _pack(self, args: Sequence[Expr], dtype: DType) -> str:
         texts = [self.value(arg) for arg in args]
         if dtype == dtypes.float4_e2m1fn:
-            return formats.encode_e2m1(self.source, texts)
+            return formats.encode_e2m1(self, texts)
         if self._has_instruction(dtype):
             pairs = itertools.zip_longest(texts[::2], texts[1::2], fillvalue="0.0f")
-            codes, width = [formats.encode_pair(self.source, dtype, *pair) for pair in pairs], 2 * dtype.bits
+            codes, width = [formats.encode_pair(self, dtype, *pair) for pair in pairs], 2 * dtype.bits
         elif dtype.is_narrow_float:
             codes, width = [self.encode(text, dtype) for text in texts], dtype.bits
         else:
-            casts = [formats.cast_wide(self.source, text, float32, dtype) for text in texts]
+            casts = [formats.cast_wide(self, text, float32, dtype) for text in texts]
             codes, width = [formats.to_bits(text, dtype) for text in casts], dtype.bits
         if len(codes) == 1:
             return codes[0]
         return enclose(" | ".join(f"{code} << {i * width}" if i else code for i, code in enumerate(codes)))
 
-    def _function(self, name: str, parameter: Var, result: Expr) -> str:
-        """A device function that computes `result`, which needs no other helper."""
-        if f"zl_{name}" in self.source.helpers:
-            return f"zl_{name}"
-        inner = Expressions(Source(), self.target, fast_math=False)
-        inner.source.helpers = self.source.helpers
-        declaration = f"{c_type(parameter.dtype)} {inner.bind(parameter)}"
+    def _function(self, name: str, result: Expr, operand: str) -> str:
+        """A call of a device function that computes `result` from its one variable."""
+        if f"zl_{name}" in self.helpers:
+            return call(f"zl_{name}", operand)
+        inner, (x,) = Expressions(self.target, fast_math=False), result.vars
+        inner.helpers = self.helpers
+        signature = f"{c_type(result.dtype)} {name}({c_type(x.dtype)} {inner.bind(x)})"
         inner.begin(result)
-        inner.source.line(f"return {bare(inner.value(result))};")
-        body = "\n".join(line[2:] for line in inner.source.lines)
-        return self.source.helper(name, c_type(result.dtype), declaration, body)
+        inner.line(f"return {bare(inner.value(result))};")
+        return self.helper(signature, "\n".join(line[2:] for line in inner.lines), operand)

@@ -10,54 +10,29 @@ from collections.abc import Sequence
 from zellige import dtypes
 from zellige.cuda.emit.source import Source, call, enclose
 from zellige.dtypes import DType
-from zellige.ir import Expr
 
-INT_MIN, INT_MAX = dtypes.int32.lowest, dtypes.int32.highest
 WORD_BITS = 32
 
 _SIGNED = {8: "signed char", 16: "short", 32: "int", 64: "long long"}
-_UNSIGNED = {4: "unsigned char", 8: "unsigned char", 16: "unsigned short", 32: "unsigned"}
-_UNSIGNED[64] = "unsigned long long"
+UNSIGNED = {4: "unsigned char", 8: "unsigned char", 16: "unsigned short", 32: "unsigned"}
+UNSIGNED[64] = "unsigned long long"
 
 PTX_NAMES = {
-    dtypes.float32: "f32",
-    dtypes.tfloat32: "tf32",
-    dtypes.float16: "f16",
-    dtypes.bfloat16: "bf16",
-    dtypes.float8_e4m3fn: "e4m3",
-    dtypes.float8_e5m2: "e5m2",
-    dtypes.float8_e8m0fnu: "e8m0",
-    dtypes.float4_e2m1fn: "e2m1",
-    dtypes.int32: "s32",
-    dtypes.int8: "s8",
-    dtypes.uint8: "u8",
+    **{"float32": "f32", "tfloat32": "tf32", "float16": "f16", "bfloat16": "bf16"},
+    **{"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2", "float8_e8m0fnu": "e8m0", "float4_e2m1fn": "e2m1"},
+    **{"int32": "s32", "int8": "s8", "uint8": "u8"},
 }
 FP8 = (dtypes.float8_e4m3fn, dtypes.float8_e5m2)
-
-
-def unsigned_type(bits: int) -> str:
-    return _UNSIGNED[bits]
 
 
 def c_type(dtype: DType) -> str:
     if dtype.is_float:
         return "unsigned" if dtype.is_narrow_float else "float" if dtype.bits == 32 else "double"
-    return "bool" if dtype.kind == "bool" else (_SIGNED if dtype.is_signed else _UNSIGNED)[dtype.bits]
+    return "bool" if dtype.kind == "bool" else (_SIGNED if dtype.is_signed else UNSIGNED)[dtype.bits]
 
 
 def memory_type(dtype: DType) -> str:
-    return _UNSIGNED[dtype.bits] if dtype.is_narrow_float or dtype.kind == "bool" else c_type(dtype)
-
-
-def fits_int(expr: Expr) -> bool:
-    return expr.lo >= INT_MIN and expr.hi <= INT_MAX
-
-
-def held_as(expr: Expr) -> DType:
-    """The fixed-width type of the C++ value that stands for `expr`."""
-    if expr.dtype.kind != "index":
-        return expr.dtype
-    return dtypes.int32 if fits_int(expr) else dtypes.int64
+    return UNSIGNED[dtype.bits] if dtype.is_narrow_float or dtype.kind == "bool" else c_type(dtype)
 
 
 def integer_literal(value: int, dtype: DType) -> str:
@@ -105,8 +80,8 @@ def to_bits(text: str, dtype: DType) -> str:
         return f"(unsigned long long){call('__double_as_longlong', text)}"
     if c_type(dtype).startswith("unsigned") and (dtype.bits >= 32 or dtype.is_float):
         return text
-    narrowed = f"({_UNSIGNED[dtype.bits]})" if dtype.bits < 32 and dtype.is_signed else ""
-    return f"({_UNSIGNED[max(dtype.bits, 32)]}){narrowed}{text}"
+    narrowed = f"({UNSIGNED[dtype.bits]})" if dtype.bits < 32 and dtype.is_signed else ""
+    return f"({UNSIGNED[max(dtype.bits, 32)]}){narrowed}{text}"
 
 
 def from_bits(text: str, dtype: DType) -> str:
@@ -117,11 +92,6 @@ def from_bits(text: str, dtype: DType) -> str:
         return enclose(f"{text} != 0")
     is_unchanged = dtype.is_float or (dtype.bits >= 32 and not dtype.is_signed)
     return text if is_unchanged else f"({c_type(dtype)}){text}"
-
-
-def reinterpret(text: str, source: DType, target: DType) -> str:
-    bits = to_bits(text, source)
-    return enclose(f"{bits} & 0xfu") if target.bits == 4 else from_bits(bits, target)
 
 
 def cast_wide(source: Source, text: str, old: DType, new: DType) -> str:
@@ -140,8 +110,8 @@ def cast_wide(source: Source, text: str, old: DType, new: DType) -> str:
             converted = f"min(__{c_type(old)}2uint_rz(x), {new.highest}u)"
     if 64 in (old.bits, new.bits):  # These conversions turn NaN into the least integer.
         converted = f"x == x ? {converted} : 0"
-    name = source.helper(f"{c_type(old)}_to_{new}", c_type(new), f"{c_type(old)} x", f"return {converted};")
-    return call(name, text)
+    signature = f"{c_type(new)} {c_type(old)}_to_{new}({c_type(old)} x)"
+    return source.helper(signature, f"return {converted};", text)
 
 
 def _conversion(kind: str, result: str, constraint: str, instruction: str, *inputs: str) -> str:
@@ -153,37 +123,34 @@ def _conversion(kind: str, result: str, constraint: str, instruction: str, *inpu
 
 def encode_pair(source: Source, dtype: DType, low: str, high: str) -> str:
     """Two floats rounded to 16 or 8 bits each, in one `unsigned`."""
-    ptx = PTX_NAMES[dtype]
+    ptx, held = f"{PTX_NAMES[dtype]}x2", UNSIGNED[2 * dtype.bits]
     constraint, mode = ("r", "rn") if dtype.bits == 16 else ("h", "rn.satfinite")
-    held = _UNSIGNED[2 * dtype.bits]
-    body = _conversion(held, "pair", constraint, f"{mode}.{ptx}x2.f32", '"f"(high)', '"f"(low)')
-    return call(source.helper(f"to_{ptx}x2", "unsigned", "float low, float high", body), low, high)
+    body = _conversion(held, "pair", constraint, f"{mode}.{ptx}.f32", '"f"(high)', '"f"(low)')
+    return source.helper(f"unsigned to_{ptx}(float low, float high)", body, low, high)
 
 
-def fma_pairs(source: Source, dtype: DType, words: Sequence[str]) -> str:
+def fma_pairs(source: Source, dtype: DType, a: str, b: str, c: str) -> str:
     ptx = f"{PTX_NAMES[dtype]}x2"
-    body = f'asm("fma.rn.{ptx} %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));\nreturn a;'
-    return call(source.helper(f"fma_{ptx}", "unsigned", "unsigned a, unsigned b, unsigned c", body), *words)
+    return source.instruction(f"fma_{ptx}", f"fma.rn.{ptx} %0, %0, %1, %2", "unsigned", a=a, b=b, c=c)
 
 
-def fma_halves(source: Source, dtype: DType, codes: Sequence[str]) -> str:
+def fma_halves(source: Source, dtype: DType, *codes: str) -> str:
     """It serves for sums and products too: before Hopper only fma takes bfloat16."""
     ptx, inputs = PTX_NAMES[dtype], ", ".join(f'"h"((unsigned short){name})' for name in "abc")
     body = f'unsigned short d;\nasm("fma.rn.{ptx} %0, %1, %2, %3;" : "=h"(d) : {inputs});\nreturn d;'
-    return call(source.helper(f"fma_{ptx}", "unsigned", "unsigned a, unsigned b, unsigned c", body), *codes)
+    return source.helper(f"unsigned fma_{ptx}(unsigned a, unsigned b, unsigned c)", body, *codes)
 
 
 def decode_half(source: Source, bits: str) -> str:
     """The float16 in the low half of `bits`, as a float."""
     body = _conversion("float", "value", "f", "f32.f16", '"h"((unsigned short)bits)')
-    return call(source.helper("from_f16", "float", "unsigned bits", body), bits)
+    return source.helper("float from_f16(unsigned bits)", body, bits)
 
 
 def decode_fp8_pair(source: Source, dtype: DType, bits: str) -> str:
     """The two fp8 values in the low half of `bits`, as two float16."""
-    ptx = PTX_NAMES[dtype]
-    body = _conversion("unsigned", "pair", "r", f"rn.f16x2.{ptx}x2", '"h"((unsigned short)bits)')
-    return call(source.helper(f"{ptx}x2_to_f16x2", "unsigned", "unsigned bits", body), bits)
+    body = _conversion("unsigned", "pair", "r", f"rn.f16x2.{PTX_NAMES[dtype]}x2", '"h"((unsigned short)bits)')
+    return source.helper(f"unsigned {PTX_NAMES[dtype]}x2_to_f16x2(unsigned bits)", body, bits)
 
 
 _APPEND_E2M1 = """\
@@ -196,7 +163,7 @@ unsigned const high = __float_as_uint(fmaf(size, 0.5f, whole + 4.0f));
 codes = codes * 16 + min(min(low, middle), min(high, 0x4b000007u)) - 0x4b000000u;
 signs = __funnelshift_l(__float_as_uint(x), signs, 4);"""
 
-_FROM_E2M1 = """\
+FROM_E2M1 = """\
 // With its sign and its three bits in a float's places, the code is the value times 2^-126.
 float value = __uint_as_float((int)(code << 28) >> 6 & 0x81c00000u);
 asm("mul.rn.f32 %0, %0, 0f7e800000;" : "+f"(value));
@@ -205,13 +172,9 @@ return value;"""
 
 def encode_e2m1(source: Source, values: Sequence[str]) -> str:
     """Up to eight floats as float4 codes in one `unsigned`, the first lowest."""
-    append = source.helper("append_e2m1", "void", "unsigned& codes, unsigned& signs, float x", _APPEND_E2M1)
+    append = "void append_e2m1(unsigned& codes, unsigned& signs, float x)"
     names = [f"x{position}" for position in range(len(values))]
-    steps = "".join(f"{append}(codes, signs, {name});\n" for name in reversed(names))
+    steps = "".join(f"{source.helper(append, _APPEND_E2M1, 'codes', 'signs', x)};\n" for x in reversed(names))
     body = f"unsigned codes = 0, signs = 0;\n{steps}return codes | (signs & 0x88888888u);"
     parameters = ", ".join(f"float {name}" for name in names)
-    return call(source.helper(f"to_e2m1x{len(values)}", "unsigned", parameters, body), *values)
-
-
-def decode_e2m1(source: Source, code: str) -> str:
-    return call(source.helper("from_e2m1", "float", "unsigned code", _FROM_E2M1), code)
+    return source.helper(f"unsigned to_e2m1x{len(values)}({parameters})", body, *values)

@@ -4,17 +4,16 @@ A register array that is seen through views or moved in vectors is an array of 3
 elements are shifted in and out, never addressed, and unrolling makes every shift a constant.
 """
 
-from __future__ import annotations
-
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable
 
 from zellige import dtypes
 from zellige.cuda.emit import formats
 from zellige.cuda.emit.expressions import Expressions, atoms
 from zellige.cuda.emit.formats import WORD_BITS, c_type, from_bits, memory_type, to_bits
-from zellige.cuda.emit.source import Source, bare, call, enclose
+from zellige.cuda.emit.source import bare, call, enclose, vector
+from zellige.cuda.isa import CudaProgram
 from zellige.dtypes import DType, int32, uint32
-from zellige.ir import Buffer, Expr, Load, Op, Region, arith, build, walk
+from zellige.ir import Buffer, Call, Expr, Load, Op, Region, arith, build, walk
 from zellige.ir.facts import slack
 from zellige.ir.target import Target
 from zellige.ir.walk import Access
@@ -31,6 +30,9 @@ return v;"""
 _LOAD_IF = """asm volatile("{{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u{bits} %0, [%1]; }}"
     : "+{letter}"(value) : "l"(__cvta_generic_to_global(at)), "r"(wanted) : "memory");
 return value;"""
+_HALF_OF = """unsigned short low, high;
+asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair));
+return is_high ? high : low;"""
 _VECTOR_TYPES = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
 
 _STORE_NIBBLE = """\
@@ -49,41 +51,30 @@ def word_count(box: Region) -> int:
     return max(size_bytes(box) // 4, 1)
 
 
-def _register_dtype(root: Buffer, accesses: Sequence[Access]) -> DType:
-    """The element type of the C++ array behind a local buffer."""
-    dtype = root.dtype
-    is_plain = all(a.buffer.dtype == dtype and a.extents is None for a in accesses)
-    return dtype if is_plain or dtype in (dtypes.float32, int32) else uint32
-
-
 class Accesses(Expressions):
-    def __init__(
-        self, source: Source, target: Target, fast_math: bool, shared_offsets: Mapping[Buffer, int]
-    ) -> None:
-        super().__init__(source, target, fast_math)
-        self._shared_offsets = shared_offsets
+    def __init__(self, program: CudaProgram, target: Target, fast_math: bool, macros: Iterable[str]) -> None:
+        super().__init__(target, fast_math, macros)
+        self.program, self.has_wgmma = program, bool(walk.calls(program.body, "wgmma"))
         self._registers: dict[Buffer, DType] = {}
-        self.arena_start: int | None = None
-        self.has_wgmma = False
+        """The element type of the C++ array behind each local buffer."""
 
-    def declare(self, accesses: Sequence[Access]) -> None:
-        """Declare the on-chip buffers."""
-        source = self.source
-        self.has_wgmma = any(walk.is_call(access.stmt, "wgmma") for access in accesses)
+    def declare_buffers(self) -> None:
         by_root: dict[Buffer, list[Access]] = {}
-        for access in accesses:
+        for access in walk.accesses(self.program.body):
             by_root.setdefault(access.buffer.root, []).append(access)
         if any(root.scope == "shared" for root in by_root):
-            source.line(f"extern __shared__ __align__({ARENA_ALIGN_BYTES}) unsigned char {ARENA}[];")
-            source.line(f"unsigned const {ARENA_ADDRESS} = __cvta_generic_to_shared({ARENA});")
+            self.line(f"extern __shared__ __align__({ARENA_ALIGN_BYTES}) unsigned char {ARENA}[];")
+            self.line(f"unsigned const {ARENA_ADDRESS} = __cvta_generic_to_shared({ARENA});")
         for root, uses in by_root.items():
-            name = source.name(root)
+            name = self.name(root)
             if root.scope == "shared":
-                pointer = f"{memory_type(root.dtype)}*"
-                source.line(f"{pointer} const {name} = ({pointer})({ARENA} + {self._shared_offsets[root]});")
+                pointer, offset_bytes = f"{memory_type(root.dtype)}*", self.program.shared_offsets[root]
+                self.line(f"{pointer} const {name} = ({pointer})({ARENA} + {offset_bytes});")
             elif root.scope != "global":
                 assert root.scope == "local", f"{root} has not been lowered"
-                held = self._registers[root] = _register_dtype(root, uses)
+                is_plain = all(a.buffer.dtype == root.dtype and a.extents is None for a in uses)
+                held = root.dtype if is_plain or root.dtype in (dtypes.float32, int32) else uint32
+                self._registers[root] = held
                 length = max(-(-root.size * root.dtype.bits // held.bits), 1)
                 # Shifting an element into a word reads the word.
                 widths = (a.buffer.dtype.bits * (a.extents or (1,))[0] for a in uses if a.is_write)
@@ -91,13 +82,13 @@ class Accesses(Expressions):
                 is_lent = any(walk.is_call(a.stmt, "extern", "extern_reading") for a in uses)
                 # NVRTC's optimiser may delete a branch on padding that was never written.
                 zeros = " = {}" * (is_merged or "distrusts_padding" in self.target.features)
-                source.line(f"{'__align__(16) ' * is_lent}{c_type(held)} {name}[{length}]{zeros};")
+                self.line(f"{'__align__(16) ' * is_lent}{c_type(held)} {name}[{length}]{zeros};")
 
     # Global and shared memory
 
     def pointer(self, buffer: Buffer, position: Expr) -> str:
         """The address of an element, or of the byte that holds it."""
-        base, pointee = self.source.name(buffer.root), memory_type(buffer.dtype)
+        base, pointee = self.name(buffer.root), memory_type(buffer.dtype)
         if buffer.scope == "local" or pointee != memory_type(buffer.root.dtype):
             base = f"({pointee}*){base}"
         terms, offset = arith.linear(arith.floordiv(position, 2) if buffer.dtype.bits == 4 else position)
@@ -108,19 +99,20 @@ class Accesses(Expressions):
 
     def arena_offset_bytes(self, box: Region) -> Expr:
         inside = arith.floordiv(arith.mul(box.starts[0], box.dtype.bits), 8)
-        return arith.add(inside, self._shared_offsets[box.buffer.root])
+        return arith.add(inside, self.program.shared_offsets[box.buffer.root])
 
-    def shared_address(self, box: Region) -> str:
-        """The 32-bit address that PTX takes."""
-        return f"{ARENA_ADDRESS} + {self.as_type(self.arena_offset_bytes(box), int32)}"
-
-    def global_address(self, box: Region) -> str:
-        return call("__cvta_generic_to_global", self.pointer(box.buffer, box.starts[0]))
+    def address(self, box: Region) -> str:
+        """An operand of the next `asm`. An address in shared memory has 32 bits."""
+        if box.buffer.scope == "global":
+            at = self.operand("l", call("__cvta_generic_to_global", self.pointer(box.buffer, *box.starts)))
+        else:
+            at = self.operand("r", f"{ARENA_ADDRESS} + {self.as_type(self.arena_offset_bytes(box), int32)}")
+        return f"[{at}]"
 
     # Registers
 
     def _slot(self, buffer: Buffer, position: Expr) -> str:
-        return f"{self.source.name(buffer.root)}[{bare(self.as_type(position, int32))}]"
+        return f"{self.name(buffer.root)}[{bare(self.as_type(position, int32))}]"
 
     def _word_and_shift(self, buffer: Buffer, position: Expr, width_bits: int) -> tuple[str, str]:
         """The word that holds the `position`th field of `width_bits`, and the field's lowest bit."""
@@ -141,33 +133,31 @@ class Accesses(Expressions):
     def _write_bits(self, buffer: Buffer, position: Expr, width_bits: int, bits: str) -> None:
         held = self._registers[buffer.root]
         if width_bits > WORD_BITS:
-            whole = self.source.constant("unsigned long long", bits)
-            first = self.source.constant("int", self.as_type(arith.mul(position, 2), int32))
+            whole = self.constant("unsigned long long", bits)
+            first = self.constant("int", self.as_type(arith.mul(position, 2), int32))
             for i, half in enumerate((f"(unsigned){whole}", f"(unsigned)({whole} >> 32)")):
-                self.source.line(f"{self.source.name(buffer.root)}[{first} + {i}] = {from_bits(half, held)};")
+                self.line(f"{self.name(buffer.root)}[{first} + {i}] = {from_bits(half, held)};")
             return
         word, shift = self._word_and_shift(buffer, position, width_bits)
         if width_bits < WORD_BITS:
             mask = f"{(1 << width_bits) - 1:#x}u << {shift}"
             bits = enclose(f"({to_bits(word, held)} & ~({mask})) | {bits} << {shift}")
-        self.source.line(f"{word} = {bare(from_bits(bits, held))};")
+        self.line(f"{word} = {bare(from_bits(bits, held))};")
 
-    def _first_word(self, box: Region) -> str:
-        first = arith.floordiv(arith.mul(box.starts[0], box.dtype.bits), WORD_BITS)
-        if first == arith.ZERO:
-            return ""
+    def words(self, box: Region, counter: str = "") -> tuple[list[str], DType]:
+        """The 32-bit registers of a region as lvalues, or the one that `counter` picks, and their type."""
+        root, first = box.buffer.root, arith.floordiv(arith.mul(box.starts[0], box.dtype.bits), WORD_BITS)
         text = self.as_type(first, int32)
-        return f"{self.source.constant('int', text) if first.buffers else text} + "
+        start = f"{self.constant('int', text) if first.buffers else text} + " * (first != arith.ZERO)
+        positions = [counter] if counter else range(word_count(box))
+        return [f"{self.name(root)}[{start}{position}]" for position in positions], self._registers[root]
 
-    def words(self, box: Region) -> tuple[list[str], DType]:
-        """The 32-bit registers of a region, as lvalues, and their type."""
-        name, first = self.source.name(box.buffer.root), self._first_word(box)
-        return [f"{name}[{first}{i}]" for i in range(word_count(box))], self._registers[box.buffer.root]
-
-    def word(self, box: Region, position: str) -> tuple[str, DType]:
-        """One of `words`, chosen by a counter."""
-        root = box.buffer.root
-        return f"{self.source.name(root)}[{self._first_word(box)}{position}]", self._registers[root]
+    def registers(self, box: Region, mode: str = "", counter: str = "") -> str:
+        """`words` as operands of the next `asm`: inputs, or outputs if there is a `mode`."""
+        words, held = self.words(box, counter)
+        if not mode:
+            return vector(self.operand("r", to_bits(word, held)) for word in words)
+        return vector(self.operand(mode + ("f" if held.is_float else "r"), word) for word in words)
 
     # Accesses
 
@@ -192,12 +182,7 @@ class Accesses(Expressions):
     def half(self, operand: Expr) -> str:
         if not isinstance(operand, Load) or self._registers.get(operand.buffer.root) in (None, operand.dtype):
             return self.value(operand)
-        body = (
-            'unsigned short low, high;\nasm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair));\n'
-            "return is_high ? high : low;"
-        )
-        function = self.source.helper("half_of", "unsigned", "unsigned pair, int is_high", body)
-        return call(function, *self._pair(operand))
+        return self.helper("unsigned half_of(unsigned pair, int is_high)", _HALF_OF, *self._pair(operand))
 
     def load_as_float(self, load: Load) -> str | None:
         buffer, (position,), dtype = load.buffer, load.indices, load.dtype
@@ -205,50 +190,38 @@ class Accesses(Expressions):
             return None
         if dtype == dtypes.bfloat16:
             body = "return __uint_as_float(is_high ? pair & 0xffff0000u : pair << 16);"
-            function = self.source.helper("from_bf16x2", "float", "unsigned pair, int is_high", body)
-            return call(function, *self._pair(load))
+            return self.helper("float from_bf16x2(unsigned pair, int is_high)", body, *self._pair(load))
         if dtype in formats.FP8 and "fp8" in self.target.features:
             # Neighbours repeat this conversion, so the compiler merges the two.
             codes = self._read_bits(buffer, arith.floordiv(position, 2), 16)
-            pair = formats.decode_fp8_pair(self.source, dtype, codes)
+            pair = formats.decode_fp8_pair(self, dtype, codes)
             shift = self.as_type(arith.mul(arith.floormod(position, 2), 16), int32)
-            return formats.decode_half(self.source, f"{pair} >> {shift}")
+            return formats.decode_half(self, f"{pair} >> {shift}")
         return None
 
     def store(self, buffer: Buffer, position: Expr, text: str) -> None:
         dtype = buffer.dtype
         if buffer.scope == "local":
             if self._registers[buffer.root] == dtype:
-                self.source.line(f"{self._slot(buffer, position)} = {bare(text)};")
+                self.line(f"{self._slot(buffer, position)} = {bare(text)};")
             else:
                 self._write_bits(buffer, position, dtype.bits, to_bits(text, dtype))
         elif dtype.bits == 4:
-            parameters = "unsigned char* byte, int half, unsigned code"
-            function = self.source.helper("store_nibble", "void", parameters, _STORE_NIBBLE)
+            signature = "void store_nibble(unsigned char* byte, int half, unsigned code)"
             half = self.as_type(arith.floormod(position, 2), int32)
-            self.source.line(f"{call(function, self.pointer(buffer, position), half, text)};")
+            self.line(f"{self.helper(signature, _STORE_NIBBLE, self.pointer(buffer, position), half, text)};")
         else:
-            self.source.line(f"*{self.pointer(buffer, position)} = {bare(text)};")
+            self.line(f"*{self.pointer(buffer, position)} = {bare(text)};")
 
-    def send(self, dst: Region, src: Region | Expr, rank: Expr) -> None:
-        """A store to the shared memory of the cluster's block with `rank`."""
+    def print_remote_store(self, stmt: Call) -> None:
+        dst, src = stmt.region(0), stmt.args[1]
         body = 'void* far;\nasm("mapa.u64 %0, %1, %2;" : "=l"(far) : "l"(near), "r"(rank));\nreturn far;'
-        function = self.source.helper("in_block", "void*", "void* near, int rank", body)
-        far = call(function, self.pointer(dst.buffer, *dst.starts), self.as_type(rank, int32))
+        near, rank = self.pointer(dst.buffer, *dst.starts), self.as_type(stmt.scalar(2), int32)
+        far = self.helper("void* in_block(void* near, int rank)", body, near, rank)
         if isinstance(src, Expr):
-            return self.source.line(f"*({memory_type(dst.dtype)}*){far} = {bare(self.value(src))};")
-        vector = _VECTOR_TYPES[size_bytes(dst)]
-        self.source.line(f"*({vector}*){far} = *({vector}*){self.pointer(src.buffer, *src.starts)};")
-
-    def _store_vector(self, dst: Region, words: Sequence[str]) -> None:
-        """In PTX, because the compiler sometimes splits a store of a `uint4` into four."""
-        scope = dst.buffer.scope
-        address = (
-            f'"l"({self.global_address(dst)})' if scope == "global" else f'"r"({self.shared_address(dst)})'
-        )
-        slots = ", ".join(f"%{position + 1}" for position in range(len(words)))
-        inputs = [address, *(f'"r"({word})' for word in words)]
-        self.source.asm(f"st.{scope}.v{len(words)}.b32 [%0], {{{slots}}};", (), inputs)
+            return self.line(f"*({memory_type(dst.dtype)}*){far} = {bare(self.value(src))};")
+        kind = _VECTOR_TYPES[size_bytes(dst)]
+        self.line(f"*({kind}*){far} = *({kind}*){self.pointer(src.buffer, *src.starts)};")
 
     def predicates(self, guard: Expr, src: Region) -> bool:
         """Whether this is one of many narrow loads with a guard each, as of a mask. Among a gemm's
@@ -262,10 +235,10 @@ class Accesses(Expressions):
     def _load_if(self, guard: Expr, src: Region, otherwise: str) -> str:
         bits = 8 * size_bytes(src)
         kind, letter = ("unsigned", "r") if bits <= WORD_BITS else ("unsigned long long", "l")
-        body = _LOAD_IF.format(bits=bits, letter=letter)
-        load = self.source.helper(f"load{bits}_if", kind, f"int wanted, void* at, {kind} value", body)
+        signature = f"{kind} load{bits}_if(int wanted, void* at, {kind} value)"
         wanted = " & ".join(map(self.value, build.conjuncts(guard)))
-        return call(load, wanted, self.pointer(src.buffer, *src.starts), otherwise)
+        at = self.pointer(src.buffer, *src.starts)
+        return self.helper(signature, _LOAD_IF.format(bits=bits, letter=letter), wanted, at, otherwise)
 
     def move_if(self, guard: Expr, dst: Region, src: Region) -> None:
         self.begin(guard, *atoms(src.starts[0]))
@@ -280,31 +253,28 @@ class Accesses(Expressions):
                     return from_bits(self._load_if(guard, src, "0"), node.dtype)
         return super()._lazy(node)
 
-    def move(self, dst: Region, src: Region, is_last_use: bool = False) -> None:
+    def print_move(self, stmt: Call) -> None:
         """One access between registers and memory."""
-        source, size = self.source, size_bytes(dst)
+        dst, src = stmt.region(0), stmt.region(1)
         registers, memory = (dst, src) if dst.buffer.scope == "local" else (src, dst)
-        vector = _VECTOR_TYPES[size]
+        size, scope = size_bytes(dst), memory.buffer.scope
         if registers is src and size > 4:
-            words, held = self.words(src)
-            self._store_vector(dst, [to_bits(word, held) for word in words])
-            return
-        target = f"*({vector}*){self.pointer(memory.buffer, memory.starts[0])}"
+            # In PTX, because the compiler sometimes splits a store of a `uint4` into four.
+            return self.asm(f"st.{scope}.v{size // 4}.b32 {self.address(dst)}, {self.registers(src)};")
+        target = f"*({_VECTOR_TYPES[size]}*){self.pointer(memory.buffer, memory.starts[0])}"
         if size < 4:
             field = arith.floordiv(registers.starts[0], registers.extents[0])
             if registers is dst:
-                self._write_bits(dst.buffer, field, 8 * size, f"(unsigned){target}")
-            else:
-                source.line(f"{target} = {bare(self._read_bits(src.buffer, field, 8 * size))};")
-            return
+                return self._write_bits(dst.buffer, field, 8 * size, f"(unsigned){target}")
+            return self.line(f"{target} = {bare(self._read_bits(src.buffer, field, 8 * size))};")
         words, held = self.words(registers)
         if registers is src:
-            source.line(f"{target} = {to_bits(words[0], held)};")
+            self.line(f"{target} = {to_bits(words[0], held)};")
         elif size == 4:
-            source.line(f"{words[0]} = {from_bits(target, held)};")
+            self.line(f"{words[0]} = {from_bits(target, held)};")
         else:
-            if is_last_use and size == 16:
-                target = f"{source.helper('last_use', vector, 'uint4& at', _LAST_USE)}({target})"
-            loaded = source.constant(vector, target, "loaded")
+            if stmt.attrs.get("is_last_use") and size == 16:
+                target = self.helper("uint4 last_use(uint4& at)", _LAST_USE, target)
+            loaded = self.constant(_VECTOR_TYPES[size], target, "loaded")
             parts = zip(words, "xyzw", strict=False)
-            source.line(" ".join(f"{word} = {from_bits(f'{loaded}.{c}', held)};" for word, c in parts))
+            self.line(" ".join(f"{word} = {from_bits(f'{loaded}.{c}', held)};" for word, c in parts))

@@ -1,7 +1,7 @@
 """A CUDA source file under construction: its lines, its names and the helpers that it needs."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from zellige.errors import Located, Span
@@ -42,6 +42,10 @@ def call(function: str, *operands: str) -> str:
     return f"{function}({', '.join(map(bare, operands))})"
 
 
+def vector(operands: Iterable[str]) -> str:
+    return f"{{{', '.join(operands)}}}"
+
+
 def string_literal(text: str) -> str:
     plain = re.compile(rb'[^\\"?\x00-\x1f\x7f-\xff]')
     encoded = (bytes([code]) for code in text.encode(errors="replace"))
@@ -56,6 +60,8 @@ class Source:
         self.helpers: dict[str, str] = {}
         self._names = Names(_RESERVED.union(macros))
         self._given: dict[Var | Buffer, str] = {}
+        self._outputs: list[str] = []
+        self._inputs: list[str] = []
         self._indent = "  "
 
     def fresh(self, hint: str) -> str:
@@ -77,40 +83,47 @@ class Source:
         return name
 
     @contextmanager
-    def indented(self) -> Iterator[None]:
-        outer = self._indent
-        self._indent += "  "
-        yield
-        self._indent = outer
+    def set_aside(self) -> Iterator[list[str]]:
+        """Collect lines, one level deeper, for a block whose header may not be known yet."""
+        outer, self.lines, self._indent = (self.lines, self._indent), [], f"{self._indent}  "
+        yield self.lines
+        self.lines, self._indent = outer
 
     @contextmanager
     def block(self, header: str) -> Iterator[None]:
         self.line(f"{header} {{")
-        with self.indented():
+        with self.set_aside() as inner:
             yield
+        self.lines += inner
         self.line("}")
 
-    @contextmanager
-    def set_aside(self) -> Iterator[list[str]]:
-        """Collect lines, one level deeper, for a block whose header is not known yet."""
-        outer, self.lines = self.lines, []
-        with self.indented():
-            yield self.lines
-        self.lines = outer
-
-    def helper(self, name: str, result: str, parameters: str, body: str) -> str:
-        """Define a device function once, and return its name."""
-        name = f"zl_{name}"
-        if name not in self.helpers:
+    def helper(self, signature: str, body: str, *operands: str) -> str:
+        """A call of a device function, which is defined once. Its name gains the prefix `zl_`."""
+        head, _, parameters = signature.partition("(")
+        result, name = head.rsplit(" ", 1)
+        if (name := f"zl_{name}") not in self.helpers:
             lines = "".join(f"  {line}\n" for line in body.splitlines())
-            self.helpers[name] = f"__device__ __forceinline__ {result} {name}({parameters}) {{\n{lines}}}"
-        return name
+            self.helpers[name] = f"__device__ __forceinline__ {result} {name}({parameters} {{\n{lines}}}"
+        return call(name, *operands)
 
-    def asm(
-        self, template: str, outputs: Sequence[str] = (), inputs: Sequence[str] = (), memory: bool = True
-    ) -> None:
+    def instruction(self, name: str, ptx: str, held: str, **operands: str) -> str:
+        """A helper of one PTX instruction, whose result replaces the first of its operands of one type."""
+        first, *others = (f'{"f" if held == "float" else "r"}"({operand})' for operand in operands)
+        inputs = " : " * bool(others) + ", ".join(f'"{other}' for other in others)
+        body = f'asm("{ptx};" : "+{first}{inputs});\nreturn {next(iter(operands))};'
+        parameters = ", ".join(f"{held} {operand}" for operand in operands)
+        return self.helper(f"{held} {name}({parameters})", body, *operands.values())
+
+    def operand(self, constraint: str, text: str) -> str:
+        """Gives the next `asm` an operand, and returns its name there. Outputs must come first."""
+        is_output = constraint[0] in "=+"
+        assert not (is_output and self._inputs)
+        (self._outputs if is_output else self._inputs).append(f'"{constraint}"({bare(text)})')
+        return f"%{len(self._outputs) + len(self._inputs) - 1}"
+
+    def asm(self, template: str, memory: bool = True) -> None:
         """Inline PTX that keeps its order with other such PTX and, if `memory`, with loads and stores."""
-        sections = [", ".join(outputs), ", ".join(inputs), '"memory"' * memory]
-        while sections and not sections[-1]:
-            sections.pop()
-        self.line(f'asm volatile("{template}"{"".join(f" : {s}".rstrip() for s in sections)});')
+        sections = ", ".join(self._outputs), ", ".join(self._inputs), '"memory"' * memory
+        operands = "".join(f" : {section}".rstrip() for section in sections).rstrip(" :")
+        self.line(f'asm volatile("{template}"{operands});')
+        self._outputs, self._inputs = [], []

@@ -9,25 +9,18 @@ _TRIPS_IN_FLIGHT, _MOST_STREAMING_STATEMENTS = 8, 32
 
 
 def pragma_for(loop: For) -> str | None:
-    if loop.kind == "pipelined" and loop.extent.hi == 1:
-        return None  # NVRTC would drop the loop, and apply its pragma to the one inside.
-    if not _only_streams(loop):
-        return _PRAGMAS.get(loop.kind)
     trips = loop.extent.hi
-    all_fit = (
-        trips <= 4 * _TRIPS_IN_FLIGHT
-        and trips * _size(loop.body) <= _TRIPS_IN_FLIGHT * _MOST_STREAMING_STATEMENTS
-    )
+    if loop.kind == "pipelined" and trips == 1:
+        return None  # NVRTC would drop the loop, and apply its pragma to the one inside.
+    if loop.kind != "serial" or not isinstance(loop.extent, Const):
+        return _PRAGMAS.get(loop.kind)
+    # Of short trips that read tensors and write none, NVRTC would unroll too few to hide the latency.
+    if (size := _size(loop.body)) > _MOST_STREAMING_STATEMENTS:
+        return None
+    if {each.is_write for each in walk.accesses(loop.body) if each.buffer.scope == "global"} != {False}:
+        return None
+    all_fit = trips <= 4 * _TRIPS_IN_FLIGHT and trips * size <= _TRIPS_IN_FLIGHT * _MOST_STREAMING_STATEMENTS
     return f"#pragma unroll {max(trips * all_fit, _TRIPS_IN_FLIGHT)}"
-
-
-def _only_streams(loop: For) -> bool:
-    """Whether a short trip reads tensors and writes none. NVRTC would unroll too few to hide the latency."""
-    if not (loop.kind == "serial" and isinstance(loop.extent, Const)):
-        return False
-    if _size(loop.body) > _MOST_STREAMING_STATEMENTS:
-        return False
-    return {each.is_write for each in walk.accesses(loop.body) if each.buffer.scope == "global"} == {False}
 
 
 def _size(block: Block) -> float:

@@ -177,6 +177,24 @@ def test_an_index_counts_from_the_end_in_a_condition_or_a_corner_too(backend):
     assert_same(out.cpu(), expected)
 
 
+def test_the_grid_or_a_jump_makes_an_index_negative_as_a_loop_does(backend):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def program(a: T.Tensor(n), out: T.Tensor((2, n))):
+        with T.Kernel(n, threads=1) as block:
+            out[0, block] = a[block - n]
+            for i in T.serial(n):
+                if i >= 2:
+                    break
+                if i == block:
+                    out[1, i] = a[i - 2]
+
+    a, expected = distinct(5), blank((2, 5))
+    expected[0], expected[1, :2] = a, a[-2:]
+    assert_same(run(backend, program, a, Out(blank((2, 5)))), expected)
+
+
 def test_a_conditional_expression_makes_an_index_negative_as_a_branch_does(backend):
     @T.prim_func
     def program(a: T.Tensor(8), out: T.Tensor((2, 8))):

@@ -3,11 +3,12 @@
 They count from the end, like those that are negative by themselves, which subscripts see to.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 from zellige.errors import UnsupportedError
-from zellige.ir import Block, Expr, For, If, Load, Op, Parallel, Stmt, arith, build, walk
+from zellige.ir import Block, Expr, For, If, Jump, Load, Op, Parallel, Stmt, arith, build, walk
 from zellige.ir.facts import Facts
 from zellige.ir.ops import LAZY
 from zellige.passes.declarations import Declarations
@@ -46,17 +47,20 @@ def count_from_the_end(body: Block, launch: Declarations) -> Block:
             return walk.map_exprs(stmt, walk.load_rewriter(partial(wrapped, facts, stmt)))
         return walk.redirect((stmt,), partial(wrapped, facts, stmt))[0]
 
-    def visit(original: Stmt, facts: Facts) -> Stmt:
-        stmt = with_own_indices(original, facts)
-        if isinstance(stmt, If):
-            holds, fails = facts.given(stmt.condition), facts.given(build.not_(stmt.condition))
-            then = tuple(visit(inner, holds) for inner in stmt.then)
-            return replace(stmt, then=then, otherwise=tuple(visit(inner, fails) for inner in stmt.otherwise))
-        if isinstance(stmt, For | Parallel):
-            facts = facts.inside_loops(walk.bound_vars(stmt), walk.exprs_of(stmt))
-        return walk.map_blocks(stmt, lambda block: (visit(inner, facts) for inner in block))
+    def visit(block: Block, facts: Facts) -> Iterator[Stmt]:
+        for original in block:
+            if isinstance(stmt := with_own_indices(original, facts), If):
+                holds, fails = facts.given(stmt.condition), facts.given(build.not_(stmt.condition))
+                then, otherwise = tuple(visit(stmt.then, holds)), tuple(visit(stmt.otherwise, fails))
+                yield replace(stmt, then=then, otherwise=otherwise)
+                facts = fails if then and isinstance(then[-1], Jump) else facts
+            elif isinstance(stmt, For | Parallel):
+                inside = facts.inside_loops(walk.bound_vars(stmt), walk.exprs_of(stmt))
+                yield replace(stmt, body=tuple(visit(stmt.body, inside)))
+            else:
+                yield walk.map_blocks(stmt, partial(visit, facts=facts))
 
-    return tuple(visit(stmt, Facts()) for stmt in body)
+    return tuple(visit(body, Facts().inside_loops(launch.blocks, launch.grid)))
 
 
 def _from_the_end(facts: Facts, index: Expr, size: Expr) -> Expr:

@@ -72,6 +72,24 @@ def test_a_producer_and_a_consumer_share_a_ring(backend, shape, steps):
     assert_same(run(backend, program, a, b), a.float().view(64, 5, 32).sum(1) @ b.float())
 
 
+def test_a_tensor_is_read_after_the_wait_for_the_role_that_writes_it(backend):
+    @T.prim_func
+    def program(note: T.Tensor(1), out: T.Tensor(256)):
+        with T.Kernel(1, threads=256):
+            thread, written = T.get_thread_binding(), T.alloc_barrier(128)
+            with T.ws(1):
+                T.mbarrier_wait_parity(written, 0)
+            with T.ws(0):
+                if thread == 0:
+                    note[0] = 7
+                T.mbarrier_arrive(written)
+                T.mbarrier_wait_parity(written, 0)
+            value = note[0]
+            out[thread] = value
+
+    assert_same(run(backend, program, torch.zeros(1)), torch.full((256,), 7.0))
+
+
 def test_roles_keep_their_threads_own_values_across_waits(backend):
     @T.prim_func
     def program(a: T.Tensor(64, "int32"), rounds: T.int32, out: T.Tensor(64, "int32")):

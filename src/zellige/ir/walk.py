@@ -366,7 +366,7 @@ def own_accesses(stmt: Stmt) -> list[Access]:
         found.append(Access(stmt.buffer, stmt.indices, True, stmt))
     elif isinstance(stmt, Call):
         for is_write, positions in ((False, spec(stmt).reads), (True, spec(stmt).writes)):
-            boxes = [box for p in positions for box in stmt.args[p : p + 1] if isinstance(box, Region)]
+            boxes = [box for n, box in enumerate(stmt.args) if n in positions and isinstance(box, Region)]
             found += [Access(box.buffer, box.starts, is_write, stmt, box.extents) for box in boxes]
     return found
 

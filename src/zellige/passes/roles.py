@@ -166,7 +166,7 @@ class _Roles:
     def __init__(self, groups: Groups, body: Block) -> None:
         self.arms, self.everyone = groups.arms, groups.everyone
         self.body, owned = groups.separate_variables(_with_plain_signals(body, groups))
-        self.has_coroutines = False
+        self.has_coroutines, self.written = False, set[Var | Buffer](walk.written_roots(self.body))
         self.private = private_state(self.body, groups.thread, owned)
         if (checked := self._checking_departures(self.body, groups.thread)) != self.body:
             self.body, self.private = checked, private_state(checked, groups.thread, owned)
@@ -265,7 +265,9 @@ class _Roles:
         result: list[Stmt] = []
         stretch: list[Stmt] = []
         for stmt in block:
-            if self._members((stmt,), self.everyone) is not None:
+            # A binding moves ahead of the stretch, unless a role may write what it reads.
+            stays = isinstance(stmt, Let) and mentions([stmt.value], self.written)
+            if not stays and self._members((stmt,), self.everyone) is not None:
                 (result if isinstance(stmt, Let) else stretch).append(stmt)
                 continue
             result += self._interleaved(tuple(stretch))

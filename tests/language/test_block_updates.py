@@ -114,3 +114,16 @@ def test_blocks_may_store_one_value_or_leave_it_to_one(backend):
             T.copy(tile, out[5, :])
 
     assert_same(run(backend, program, distinct(4, 8)), distinct(4, 8)[[0, 1, 2, 3, 2, 0]])
+
+
+def test_a_wide_term_that_loses_leaves_a_narrow_extreme_alone(backend):
+    @T.prim_func
+    def program(terms: T.Tensor(64, "int64"), out: T.Tensor(2, "int32")):
+        with T.Kernel(2, threads=32) as b:
+            for i in T.Parallel(32):
+                out[0] = T.min(out[0], terms[32 * b + i])
+                out[1] = T.max(out[1], -terms[32 * b + i])
+
+    terms, start = torch.full((64,), 2**63 - 1), torch.tensor([9, -9], dtype=torch.int32)
+    terms[40] = 5
+    assert_same(run(backend, program, terms, Out(start)), torch.tensor([5, -5], dtype=torch.int32))

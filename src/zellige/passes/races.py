@@ -40,7 +40,11 @@ def self_update(store: Store) -> tuple[str, Expr] | None:
     others = [term for term in found if term != build.cast(old, term.dtype)]
     if len(others) != len(found) - 1 or any(b.root is old.buffer.root for t in others for b in t.buffers):
         return None
-    return name, build.cast(functools.reduce(functools.partial(build.op, name), others), old.dtype)
+    term = functools.reduce(functools.partial(build.op, name), others)
+    is_wider = old.dtype.is_integer and build.fits(old, term.dtype) and not build.fits(term, old.dtype)
+    if name in ("min", "max") and is_wider:  # A term that loses must not wrap round to one that wins.
+        term = build.op(name, term, build.cast(build.reduction_identity(name, old.dtype), term.dtype))
+    return name, build.cast(term, old.dtype)
 
 
 def settle_races(body: Block, launch: Declarations) -> Block:

@@ -17,38 +17,30 @@ MOST_INTERLEAVED = 8
 INSTRUCTIONS = {
     "accumulate": CallSpec(
         "thread",
-        "(element, value): combines an on-chip element with value by attrs['op'], in any order. "
-        "Many iterations of a Parallel may name one element. If attrs['abs'], the value is not negative.",
-        reads=(0,),
-        writes=(0,),
+        "(inout element, value): combines an on-chip element with value by attrs['op'], in any order. Many "
+        "iterations of a Parallel may name one element. If attrs['abs'], the value is not negative.",
     ),
     "fold_lanes": CallSpec(
         "warp", "(value) -> (its lanes combined by attrs['op'],). For min and max no lane holds a NaN."
     ),
     "store_run": CallSpec(
-        "thread",
-        "(*elements, *values): stores each value to its element. These are neighbours in memory.",
-        writes=tuple(range(MOST_INTERLEAVED)),
+        "thread", "(out *operands): elements that are neighbours in memory, then a value to store to each."
     ),
     "prefetch": CallSpec(
         "thread",
-        "(element): starts to load the line attrs['ahead_bytes'] after an element, in range or not, "
-        "into the cache of attrs['level'].",
-        reads=(0,),
+        "(in element): starts to load the line attrs['ahead_bytes'] after an element, in range or not, into "
+        "the cache of attrs['level'].",
         is_hint=True,
     ),
     "multiply_tiles": CallSpec(
         "tile",
-        "(c, a, b, clear): a gemm on AMX tiles, of words that hold bfloat16 if c is float32, else int8. "
-        "c has 16 or 32 rows and columns, and a has a multiple of 16 columns.",
-        reads=(0, 1, 2),
-        writes=(0,),
+        "(inout c, in a, in b, clear): a gemm on AMX tiles, of words that hold bfloat16 if c is float32, "
+        "else int8. c has 16 or 32 rows and columns, and a has a multiple of 16 columns.",
     ),
     "transpose_words": CallSpec(
         "tile",
-        "(dst, src): dst[j, i] = src[i, j] on square regions of 32-bit elements, one vector register wide.",
-        reads=(1,),
-        writes=(0,),
+        "(out dst, in src): dst[j, i] = src[i, j] on square regions of 32-bit elements, one vector register "
+        "wide.",
     ),
 }
 CALLS.update(INSTRUCTIONS)

@@ -19,60 +19,51 @@ WARPGROUP = 4 * WARP
 NAMED_BARRIERS = 16
 MOST_AWAITED_OPERANDS = 32
 
-_on_mbarrier = partial(CallSpec, "thread", reads=(0,), orders="phase")
+_on_mbarrier = partial(CallSpec, "thread", orders="phase")
 _on_async_proxy = partial(CallSpec, proxy="async", address_bits=128)
 
 INSTRUCTIONS = {
     "cp_async": CallSpec(
         "thread",
-        "(shared, global, valid): cp.async of the regions' 4, 8 or 16 bytes; zeros, with no read, unless "
-        "valid. It belongs to the group that this thread's next async_commit closes.",
-        reads=(1,),
-        writes=(0,),
+        "(out shared, in global, valid): cp.async of the regions' 4, 8 or 16 bytes; zeros, with no read, "
+        "unless valid. It belongs to the group that this thread's next async_commit closes.",
         completed_by="async_wait",
     ),
     "atomic_add_run": CallSpec(
         "thread",
-        "(global, registers): red.add of 4, 8 or 16 aligned bytes of floats, each element atomically.",
-        reads=(0, 1),
-        writes=(0,),
+        "(inout global, in registers): red.add of 4, 8 or 16 aligned bytes of floats, each element "
+        "atomically.",
         has_effect=True,
     ),
     "ldmatrix": CallSpec(
         "warp",
-        "(registers, address): m8n8.b16 with .x1, .x2 or .x4 by the number of registers, and .trans if "
-        "attrs['transpose'].",
-        reads=(1,),
-        writes=(0,),
+        "(out registers, in address): m8n8.b16 with .x1, .x2 or .x4 by the number of registers, and .trans "
+        "if attrs['transpose'].",
         address_bits=128,
     ),
     "stmatrix": CallSpec(
         "warp",
-        "(address, registers): the inverse of ldmatrix, with its attrs['transpose'].",
-        reads=(1,),
-        writes=(0,),
+        "(out address, in registers): the inverse of ldmatrix, with its attrs['transpose'].",
         address_bits=16,
     ),
     "mma": CallSpec(
         "warp",
-        "(c, a, b, metadata?): c += a @ b by mma.sync.m16n8kK.row.col, where K is four times b's extent. a "
-        "and b are float16, bfloat16, tfloat32, fp8, int8 or uint8; c is float32, int32 or, from float16, "
-        "float16. With a register of metadata it is mma.sp with the selector 0.",
-        reads=(0, 1, 2, 3),
-        writes=(0,),
+        "(inout c, in a, in b, in metadata?): c += a @ b by mma.sync.m16n8kK.row.col, where K is four times "
+        "b's extent. a and b are float16, bfloat16, tfloat32, fp8, int8 or uint8; c is float32, int32 or, "
+        "from float16, float16. With a register of metadata it is mma.sp with the selector 0.",
     ),
     "mbarrier_init": CallSpec(
-        "thread", "(barrier): expects attrs['count'] arrivals a phase.", writes=(0,), orders="phase"
+        "thread", "(out barrier): expects attrs['count'] arrivals a phase.", orders="phase"
     ),
     "mbarrier_arrive": _on_mbarrier(
-        "(barrier, rank?): first adds attrs['expect_bytes'], if any, to the bytes it awaits. With a rank it "
-        "is that block's, and releases accesses to it if attrs['across_blocks']."
+        "(in barrier, rank?): first adds attrs['expect_bytes'], if any, to the bytes it awaits. With a rank "
+        "it is that block's, and releases accesses to it if attrs['across_blocks']."
     ),
-    "mbarrier_expect": _on_mbarrier("(barrier, bytes): adds to the bytes that the phase awaits."),
-    "cp_async_arrive": _on_mbarrier("(barrier): the phase also awaits this thread's cp_asyncs so far."),
+    "mbarrier_expect": _on_mbarrier("(in barrier, bytes): adds to the bytes that the phase awaits."),
+    "cp_async_arrive": _on_mbarrier("(in barrier): the phase also awaits this thread's cp_asyncs so far."),
     "mbarrier_wait": _on_mbarrier(
-        "(barrier, parity): returns once the current phase's parity differs from it. It acquires from other "
-        "blocks if attrs['across_blocks'].",
+        "(in barrier, parity): returns once the current phase's parity differs from it. It acquires from "
+        "other blocks if attrs['across_blocks'].",
         blocks=True,
     ),
     "fence_proxy_async": CallSpec(
@@ -84,12 +75,10 @@ INSTRUCTIONS = {
     ),
     "tma_load": _on_async_proxy(
         "thread",
-        "(address, barrier, *coordinates): copies the box of tensor_maps[attrs['map']] at the coordinates, "
-        "outermost first, into shared memory, with zeros out of range. Completes the box's bytes on barrier. "
-        "If attrs['im2col'], the offsets of a tap's row and column follow the coordinates. "
+        "(out address, in barrier, *coordinates): copies the box of tensor_maps[attrs['map']] at the "
+        "coordinates, outermost first, into shared memory, with zeros out of range. Completes the box's "
+        "bytes on barrier. If attrs['im2col'], the offsets of a tap's row and column follow the coordinates. "
         "With attrs['mask'], it lands at the same places in the blocks whose ranks are its bits.",
-        reads=(1,),
-        writes=(0,),
         completed_by="mbarrier_wait",
     ),
     "prefetch_to_l2": CallSpec(
@@ -100,49 +89,42 @@ INSTRUCTIONS = {
     ),
     "tma_store": _on_async_proxy(
         "thread",
-        "(address, *coordinates): the reverse, to tensor_maps[attrs['map']]; clipped to the tensor. "
+        "(in address, *coordinates): the reverse, to tensor_maps[attrs['map']]; clipped to the tensor. "
         "If attrs['adds'], each element is added atomically.",
-        reads=(0,),
         completed_by="tma_store_wait",
     ),
     "tma_store_commit": CallSpec("thread", "(): closes a group of this thread's tma_stores."),
     "tma_store_wait": CallSpec(
         "thread",
-        "(source?): waits until all this thread's closed groups have read shared memory. The operand "
-        "only tells barrier placement which buffer that frees; nothing is accessed.",
-        reads=(0,),
+        "(in source?): waits until all this thread's closed groups have read shared memory. The operand only "
+        "tells barrier placement which buffer that frees; nothing is accessed.",
         address_bits=128,
     ),
     "wgmma_fence": CallSpec(
         "warp",
-        "(*registers): wgmma.fence. The operands are only pinned, so that the compiler moves no use of them "
-        "across it; the same goes for wgmma_wait.",
-        reads=(0, 1, 2, 3),
-        writes=(0, 1, 2, 3),
+        "(inout *registers): wgmma.fence. The operands are only pinned, so that the compiler moves no use of "
+        "them across it; the same goes for wgmma_wait.",
     ),
     "wgmma": _on_async_proxy(
         "warp",
-        "(c, a, b, accumulate, metadata?): wgmma.mma_async.m64nNkK by a whole warpgroup. N is twice c's "
-        "extent and K is 32 bytes of b's dtype, or 64 with a register of metadata (.sp, selector 0). "
-        "b is an address, and attrs['b_descriptor'] holds the other bits of its "
-        "descriptor; attrs['transpose_b'] is imm-trans-b. a is four registers, or the same with "
-        "attrs['a_descriptor'] and attrs['transpose_a'].",
-        reads=(0, 1, 2, 4),
-        writes=(0,),
+        "(inout c, in a, in b, accumulate, in metadata?): wgmma.mma_async.m64nNkK by a whole warpgroup. N is "
+        "twice c's extent and K is 32 bytes of b's dtype, or 64 with a register of metadata (.sp, selector "
+        "0). b is an address, and attrs['b_descriptor'] holds the other bits of its descriptor; "
+        "attrs['transpose_b'] is imm-trans-b. a is four registers, or the same with attrs['a_descriptor'] "
+        "and attrs['transpose_a'].",
         completed_by="wgmma_wait",
     ),
     "wgmma_commit": CallSpec("warp", "(): closes a group of this warp's wgmmas."),
     "wgmma_wait": CallSpec(
         "warp",
-        "(*operands): waits until at most attrs['pending'] groups are unfinished. Nothing is accessed.",
-        reads=tuple(range(MOST_AWAITED_OPERANDS)),
-        writes=(0,),
+        "(inout first?, in *others): waits until at most attrs['pending'] groups are unfinished. Nothing is "
+        "accessed.",
         address_bits=128,
     ),
     "fix_arena": CallSpec(
         "thread", "(): stops unless the arena follows the reserved shared memory. Descriptors count on it."
     ),
-    "keep_alive": CallSpec("thread", "(registers): a use that never runs, unknown to ptxas.", reads=(0,)),
+    "keep_alive": CallSpec("thread", "(in registers): a use that never runs, unknown to ptxas."),
     "set_max_registers": CallSpec(
         "warp",
         "(): setmaxnreg to attrs['count'] by a whole warpgroup; .inc if attrs['increase'], else .dec.",

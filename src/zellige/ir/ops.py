@@ -3,7 +3,6 @@
 import re
 import sys
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property
 from typing import Literal
 
 WARP = 32
@@ -77,21 +76,22 @@ Ordered = Literal["warp", "block", "cluster", "grid", "named", "phase", "copies"
 barrier, or of those on either side of an mbarrier's phase; asynchronous copies; or the two proxies."""
 
 
-@dataclass(frozen=True)
+_MOST_REGIONS = 32
+
+
+@dataclass
 class CallSpec:
     """An operation of `Call`.
 
     `level` says who runs it: each thread by itself, the threads of a warp or of a block together,
     or, for "tile", the block as one, with operands that are the same on every thread.
-    `meaning` opens with its operands, where `*` marks any number and `?` one that may be left out, and
-    names its attributes as `attrs['name']`. The verifier holds calls to both.
-    `reads` and `writes` are the positions of its `Region` operands.
+    `meaning` opens with its operands, and names its attributes as `attrs['name']`. The verifier holds calls
+    to both. `in`, `out` or `inout` marks a `Region` that it reads, writes or both, and `?` an operand that
+    may be left out. Those with `*` come any number of times, in turn.
     """
 
     level: Level
     meaning: str
-    reads: tuple[int, ...] = ()
-    writes: tuple[int, ...] = ()
     _: KW_ONLY
     has_effect: bool = False
     """Running it twice, or out of turn, can be seen even if its operands' memory ends up the same."""
@@ -107,16 +107,16 @@ class CallSpec:
     address_bits: int | None = None
     """The narrowest access through an operand that only stands for an address in shared memory."""
 
-    @cached_property
-    def operands(self) -> range:
-        """How many operands it may have."""
-        names = self.meaning[1 : self.meaning.index(")")].replace(",", " ").split()
-        least = sum(name.isidentifier() for name in names)
-        return range(least, sys.maxsize if any("*" in name for name in names) else len(names) + 1)
-
-    @cached_property
-    def attrs(self) -> frozenset[str]:
-        return frozenset(re.findall(r"attrs\['(\w+)'\]", self.meaning))
+    def __post_init__(self) -> None:
+        names = re.findall(r"[^, ][^,]*", self.meaning[1 : self.meaning.index(")")])
+        repeated = [name for name in names if "*" in name]
+        marks = [name.split()[0] for name in names + repeated * _MOST_REGIONS]
+        self.reads = {position for position, mark in enumerate(marks) if mark in ("in", "inout")}
+        self.writes = {position for position, mark in enumerate(marks) if mark in ("out", "inout")}
+        least = sum(name.split()[-1].isidentifier() for name in names)
+        self.operands = range(least, sys.maxsize if repeated else len(names) + 1)
+        """How many it may have."""
+        self.attrs = frozenset(re.findall(r"attrs\['(\w+)'\]", self.meaning))
 
     @property
     def reports(self) -> bool:
@@ -130,38 +130,29 @@ class CallSpec:
 
 
 MOST_EXTERN_OPERANDS = 16
-_EXTERN_OPERANDS = tuple(range(MOST_EXTERN_OPERANDS))
 
 CALLS: dict[str, CallSpec] = {
     "copy": CallSpec(
         "tile",
-        "(dst, src), with equal tile shapes, distinct storage and neither local. Casts to dst's dtype. "
-        "If attrs['async'], dst may be used only after an async_wait that covers its group. "
+        "(out dst, in src), with equal tile shapes, distinct storage and neither local. Casts to dst's "
+        "dtype. If attrs['async'], dst may be used only after an async_wait that covers its group. "
         "attrs['vector_width'] is a hint, as for Parallel; so is attrs['mask'], of ranks that copy one tile.",
-        reads=(1,),
-        writes=(0,),
     ),
     "reduce": CallSpec(
         "tile",
-        "(dst, src), both on chip. Folds src along its axis attrs['axis'] with attrs['op'] (add, min, max, "
-        "min_nan, max_nan, bit_and, bit_or, bit_xor), in any order; the other axes pair with dst's as in a "
-        "copy. Each element is first made absolute, without wrapping, if attrs['abs'], then cast to dst's "
-        "dtype, or to float32 if that is a narrow float, which is then rounded once. Unless "
+        "(inout dst, in src), both on chip. Folds src along its axis attrs['axis'] with attrs['op'] (add, "
+        "min, max, min_nan, max_nan, bit_and, bit_or, bit_xor), in any order; the other axes pair with dst's "
+        "as in a copy. Each element is first made absolute, without wrapping, if attrs['abs'], then cast to "
+        "dst's dtype, or to float32 if that is a narrow float, which is then rounded once. Unless "
         "attrs['clear'], the old dst joins in.",
-        reads=(0, 1),
-        writes=(0,),
     ),
     "gemm": CallSpec(
         "tile",
-        "(c, a, b, clear): c = (0 if clear else c) + op(a) @ op(b) on the last two axes of each region, with "
-        "attrs['transpose_a'], attrs['transpose_b'] and the hint attrs['policy'] (square, rows, columns). "
-        "Products are summed in any order, with at least the precision of c's dtype.",
-        reads=(0, 1, 2),
-        writes=(0,),
+        "(inout c, in a, in b, clear): c = (0 if clear else c) + op(a) @ op(b) on the last two axes of each "
+        "region, with attrs['transpose_a'], attrs['transpose_b'] and the hint attrs['policy'] (square, rows, "
+        "columns). Products are summed in any order, with at least the precision of c's dtype.",
     ),
-    "print_tile": CallSpec(
-        "tile", "(src): prints attrs['message'] and each element.", reads=(0,), has_effect=True
-    ),
+    "print_tile": CallSpec("tile", "(in src): prints attrs['message'] and each element.", has_effect=True),
     "print": CallSpec(
         "thread",
         "(*values): prints the strings attrs['texts'] with the values between them.",
@@ -177,26 +168,22 @@ CALLS: dict[str, CallSpec] = {
     "address": CallSpec("thread", "(tensor) -> (the address of its first byte,). On the host only."),
     "atomic": CallSpec(
         "thread",
-        "(element, value, expected?) -> (old,) or (): combines one shared or global element with value by "
-        "attrs['op'] (add, min, max, bit_or, bit_and, bit_xor, exchange), only reads it (load), or exchanges "
-        "it if it has the bits of expected (cas). Out of range it does nothing and gives zero. "
-        "If attrs['ordered'], no access of this thread moves across it.",
-        reads=(0,),
-        writes=(0,),
+        "(inout element, value, expected?) -> (old,) or (): combines one shared or global element with value "
+        "by attrs['op'] (add, min, max, bit_or, bit_and, bit_xor, exchange), only reads it (load), or "
+        "exchanges it if it has the bits of expected (cas). Out of range it does nothing and gives zero. If "
+        "attrs['ordered'], no access of this thread moves across it.",
         has_effect=True,
     ),
     "extern": CallSpec(
         "thread",
-        "(*operands) -> (result,) or (): calls the CUDA function attrs['name'], which attrs['source'] may "
-        "define. A region is passed as its address. Other backends refuse it.",
-        reads=_EXTERN_OPERANDS,
-        writes=_EXTERN_OPERANDS,
+        "(inout *operands) -> (result,) or (): calls the CUDA function attrs['name'], which attrs['source'] "
+        "may define. A region is passed as its address. Other backends refuse it.",
         has_effect=True,
     ),
     "extern_reading": CallSpec(
         "thread",
-        "(*operands): as extern, with attrs['name'] and attrs['source'], but it writes through no address.",
-        _EXTERN_OPERANDS,
+        "(in *operands): as extern, with attrs['name'] and attrs['source'], but it writes through no "
+        "address.",
         has_effect=True,
     ),
     "barrier": CallSpec(

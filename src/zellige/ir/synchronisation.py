@@ -76,7 +76,8 @@ class Cooperative(If):
 
 
 def _on_mbarrier(meaning: str, blocks: bool = False) -> CallSpec:
-    return CallSpec("thread", meaning, (0,), (0,), has_effect=True, blocks=blocks, orders="phase")
+    meaning = meaning.replace("(mbarrier", "(inout mbarrier")
+    return CallSpec("thread", meaning, has_effect=True, blocks=blocks, orders="phase")
 
 
 _ROLES = {
@@ -103,18 +104,15 @@ _SCHEDULING = {
     ),
     "bulk_copy": CallSpec(
         "tile",
-        "(dst, src, mbarrier): starts a copy from global to shared memory, which delivers its bytes there.",
-        reads=(1, 2),
-        writes=(0, 2),
+        "(out dst, in src, inout mbarrier): starts a copy from global to shared memory, which delivers its "
+        "bytes there.",
         proxy="async",
         completed_by="await_phase",
     ),
     "async_gemm": CallSpec(
         "tile",
-        "(c, a, b, clear): starts a gemm, with its attrs['transpose_a'], attrs['transpose_b'] and "
-        "attrs['policy'].",
-        reads=(0, 1, 2),
-        writes=(0,),
+        "(inout c, in a, in b, clear): starts a gemm, with its attrs['transpose_a'], attrs['transpose_b'] "
+        "and attrs['policy'].",
         completed_by="await_gemms",
     ),
     "commit_gemms": CallSpec("thread", "(): adds an empty group to those that await_gemms counts."),
@@ -131,61 +129,48 @@ _CLUSTERS = {
     "cluster_uniform": CallSpec("thread", "(*values): every block gets here alike, with these values."),
     "multicast": CallSpec(
         "tile",
-        "(dst, src, mbarrier?): as copy or bulk_copy, but the blocks whose ranks are bits of attrs['mask'] "
-        "get the tile that the first of them names. Every block must get here alike.",
-        reads=(1, 2),
-        writes=(0, 2),
+        "(out dst, in src, inout mbarrier?): as copy or bulk_copy, but the blocks whose ranks are bits of "
+        "attrs['mask'] get the tile that the first of them names. Every block must get here alike.",
     ),
     "remote_arrive": _on_mbarrier("(mbarrier, rank): as arrive with attrs['arrivals'], in that block."),
     "remote_copy": CallSpec(
-        "tile", "(dst, src, rank): copies from this block's shared memory to that block's.", (1,), (0,)
+        "tile", "(out dst, in src, rank): copies from this block's shared memory to that block's."
     ),
     "remote_store": CallSpec(
         "thread",
-        "(element, value, rank): stores in that block. Both may be aligned runs in shared memory.",
-        (1,),
-        (0,),
+        "(out element, in value, rank): stores in that block. Both may be aligned runs in shared memory.",
     ),
 }
 MOST_SCANNED_TILES = 16
-_RESULTS, _SOURCES = (tuple(range(first, 2 * MOST_SCANNED_TILES, 2)) for first in (0, 1))
 _SCAN = CallSpec(
     "tile",
-    "(dst, src, *further_pairs), with equal tile shapes: folds along the axis attrs['axis'] of that shape, "
-    "up to and with each element, from the end if attrs['reverse'], in any grouping. The expressions "
-    "attrs['results'] join the variables attrs['operands']: each tile's earlier element, then its later.",
-    _SOURCES,
-    _RESULTS,
+    "(out dst, in src, out *dsts, in *srcs), with equal tile shapes: folds along the axis attrs['axis'] of "
+    "that shape, up to and with each element, from the end if attrs['reverse'], in any grouping. The "
+    "expressions attrs['results'] join the variables attrs['operands']: each tile's earlier element, then "
+    "its later.",
 )
 _SORT = CallSpec(
     "tile",
-    "(dst, src, *further_pairs), whole buffers of unsigned words: as many of the last axis's greatest "
-    "as dst holds, greatest first. Further words go with the first, and decide between its equals.",
-    _SOURCES,
-    _RESULTS,
+    "(out dst, in src, out *dsts, in *srcs), whole buffers of unsigned words: as many of the last axis's "
+    "greatest as dst holds, greatest first. Further words go with the first, and decide between its equals.",
 )
 _SPARSE_GEMM = CallSpec(
     "tile",
-    "(c, a, b, clear, e): a gemm with attrs['transpose_a'], attrs['transpose_b'] and attrs['policy'], whose "
-    "a keeps half of each row. The integers e, stored by attrs['transpose_e'], say which half.",
-    reads=(0, 1, 2, 4),
-    writes=(0,),
+    "(inout c, in a, in b, clear, in e): a gemm with attrs['transpose_a'], attrs['transpose_b'] and "
+    "attrs['policy'], whose a keeps half of each row. The integers e, stored by attrs['transpose_e'], say "
+    "which half.",
 )
 _WARP_MATRICES = {
     "load_matrices": CallSpec(
         "warp",
-        "(registers, row): PTX's ldmatrix into 1, 2 or 4 registers of a local buffer, with "
+        "(out registers, in row): PTX's ldmatrix into 1, 2 or 4 registers of a local buffer, with "
         "attrs['transpose']. row is the element of a shared buffer at which this lane's row starts.",
-        reads=(1,),
-        writes=(0,),
     ),
     "warp_gemm": CallSpec(
         "warp",
-        "(c, a, b): c += a @ b, on runs of local buffers. Each holds one operand of PTX's mma.m16n8kK after "
-        "another, where K is attrs['depth'], and c has one for each of a's and b's, row-major. float32 "
-        "factors are cut to tfloat32.",
-        reads=(0, 1, 2),
-        writes=(0,),
+        "(inout c, in a, in b): c += a @ b, on runs of local buffers. Each holds one operand of PTX's "
+        "mma.m16n8kK after another, where K is attrs['depth'], and c has one for each of a's and b's, "
+        "row-major. float32 factors are cut to tfloat32.",
     ),
 }
 _GRID_BARRIER = CallSpec("block", "(): waits for every block of the grid.", blocks=True, orders="grid")

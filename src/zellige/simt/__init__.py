@@ -16,11 +16,9 @@ from zellige.ir.ops import CALLS, CallSpec
 
 CALLS["move"] = CallSpec(
     "thread",
-    "(dst, src): one access of 1, 2, 4, 8 or 16 bytes between registers and shared or global memory. The "
-    "regions have one dtype and extent, and each starts at a multiple of that size. With "
+    "(out dst, in src): one access of 1, 2, 4, 8 or 16 bytes between registers and shared or global memory. "
+    "The regions have one dtype and extent, and each starts at a multiple of that size. With "
     "attrs['is_last_use'], caches drop the source first.",
-    reads=(1,),
-    writes=(0,),
 )
 CALLS["warp_reduce"] = CallSpec(
     "warp",

@@ -130,7 +130,7 @@ class Compiled:
     @property
     def params(self) -> tuple[Any, ...]:
         self._check_model()
-        return tuple(weight.moved_to(self._device) for _, weight in self._weights)
+        return tuple(weight._moved_to(self._device) for _, weight in self._weights)
 
     def __getitem__(self, name: str) -> Callable[..., Any]:
         function, spec = self._built[name], self._methods[name]

@@ -191,7 +191,7 @@ class Parameter(Tensor):
             raise ArgumentError(f"expected data for {self}, got {array.dtype} of shape {array.shape}")
         self._data = array
 
-    def moved_to(self, device: str) -> Any:
+    def _moved_to(self, device: str) -> Any:
         """The data as a torch tensor. It stays on the device, so that a write to it reaches later calls."""
         assert self._data is not None
         self._data.data = arrays.as_torch(self._data).detach().to(device)

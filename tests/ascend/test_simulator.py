@@ -89,6 +89,19 @@ def test_functions_that_the_compiler_lacks_are_accurate():
     agrees(apply, torch.cat((x, -x)), torch.zeros(len(functions), 16), rtol=1e-6)
 
 
+def test_a_sum_of_booleans_is_true_if_any_is():
+    @T.prim_func
+    def any_in_row(x: T.Tensor((4, 32), T.bool), out: T.Tensor((4,), T.bool)):
+        with T.Kernel(1):
+            terms, totals = T.alloc_fragment((4, 32), T.bool), T.alloc_fragment((4,), T.bool)
+            T.copy(x, terms)
+            T.copy(out, totals)
+            T.reduce_sum(terms, totals, dim=1, clear=False)
+            T.copy(totals, out)
+
+    agrees(any_in_row, torch.arange(128).view(4, 32) < 64, torch.tensor([True, False, True, False]))
+
+
 def test_a_long_integer_rounds_once_to_bfloat16():
     @T.prim_func
     def convert(x: T.Tensor((330,), T.int64), out: T.Tensor((330,), T.bfloat16)):

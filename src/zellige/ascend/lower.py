@@ -17,7 +17,8 @@ from zellige.errors import UnsupportedError
 from zellige.ir import addresses, blocks, build, folds, stages, walk
 from zellige.ir.ops import CALLS, CallSpec
 from zellige.ir.passes import Pass, PassList
-from zellige.passes import expand, simplify
+from zellige.passes import simplify
+from zellige.passes.expand import element_at, nest
 
 FAILURES = build.buffer("failures", dtypes.int32, (1 << 20,), "global")
 """One element for each of a kernel's assertions, in order."""
@@ -79,9 +80,8 @@ def _gemm(call: ir.Call, s: Lowered) -> ir.Block | None:
     def each(target: ir.Load, value: ir.Expr) -> ir.Parallel:
         return tiles.parallel((m, n), blocks.assign(target, build.cast(value, target.dtype), call.span))
 
-    left = tiles.element_at(a, k, m) if flips_a else tiles.element_at(a, m, k)
-    right = tiles.element_at(b, n, k) if flips_b else tiles.element_at(b, k, n)
-    result = tiles.element_at(c, m, n)
+    left, right = element_at(a, m, k, transposed=flips_a), element_at(b, k, n, transposed=flips_b)
+    result = element_at(c, m, n)
     cleared = blocks.when(call.scalar(3), (each(result, build.const(0, c.dtype)),))
     if 0 in (*c.extents, *a.extents):
         return () if 0 in c.extents else cleared
@@ -131,7 +131,7 @@ def _in_turns(loop: ir.Parallel) -> ir.Block | None:
     if not any(map(_takes_turns, walk.calls(loop.body, "atomic"))):
         return None
     lets, early = blocks.with_early_reads(loop)
-    return *lets, *expand.nest(loop.vars, walk.exprs_of(early), loop.body, loop)
+    return *lets, *nest(loop.vars, walk.exprs_of(early), loop.body, loop)
 
 
 def _each(kind: type, rule: Callable[..., ir.Block | None]) -> Callable[[Lowered], ir.Block]:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from zellige import dtypes
 from zellige.ascend.target import Chip
-from zellige.cpu import arithmetic, maths
+from zellige.cpu import arithmetic
 from zellige.dtypes import DType, float32, int32, int64, uint8, uint32
 from zellige.errors import UnsupportedError
 from zellige.ir import Expr, Op, build, ops
@@ -124,6 +124,13 @@ def _cosh(x: Expr) -> Expr:
     return op("add", half, op("div", const(0.25, float32), half))
 
 
+def _log1p(x: Expr) -> Expr:
+    """Near zero, the quotient undoes the rounding of the sum. The compiler's own form does not."""
+    rounded = op("add", x, 1)
+    near = op("mul", op("log", rounded), op("div", x, op("sub", rounded, 1)))
+    return select(op("eq", rounded, 1), x, select(op("lt", x, 1), near, op("log", rounded)))
+
+
 def _expm1(x: Expr) -> Expr:
     power = op("exp", x)
     less = op("sub", power, 1)
@@ -143,10 +150,10 @@ _FORMULAS: dict[str, Callable[..., Expr]] = {
     "popcount": _popcount,
     "clz": _clz,
     "round": _round,
-    "log1p": maths.log1p,
+    "log1p": _log1p,
     "expm1": _expm1,
     "trunc": lambda x: op("copysign", op("floor", op("abs", x)), x),
-    "exp10": maths.exp10,
+    "exp10": lambda x: op("pow", const(10, float32), x),
     "asin": lambda x: _atan2(x, _cosine_of(x)),
     "acos": lambda x: _atan2(_cosine_of(x), x),
     "atan2": _atan2,

@@ -35,8 +35,8 @@ def merge_views(body: ir.Block) -> ir.Block:
         first = arith.mul(walk.offset(element), count)
         return [(build.load(array, arith.add(first, n)), n * unit_bits) for n in range(count)]
 
-    def loaded(element: ir.Expr) -> ir.Expr | None:
-        if not isinstance(element, ir.Load) or element.buffer not in arrays:
+    def loaded(element: ir.Load) -> ir.Expr | None:
+        if element.buffer not in arrays:
             return None
         if (parts := units(element))[0][0].dtype == element.dtype and len(parts) == 1:
             return parts[0][0]
@@ -68,7 +68,7 @@ def merge_views(body: ir.Block) -> ir.Block:
         return ir.Load(alone[at.buffer], _long_axes(at.buffer, at.indices)) if at.buffer in alone else None
 
     body = walk.rewrite_statements(walk.redirect(body, squeezed), written)
-    return walk.map_all_exprs(body, walk.rewriter(loaded, skip=lambda expr: not expr.buffers))
+    return walk.map_all_exprs(body, walk.load_rewriter(loaded))
 
 
 def _long_axes(buffer: ir.Buffer, parts: tuple[ir.Expr, ...]) -> tuple[ir.Expr, ...]:
@@ -117,8 +117,8 @@ def pack_float4(body: ir.Block) -> ir.Block:
                 packing.append(ir.Parallel((*outer, pair), extents, (store,)))
         return replace(loop, body=tuple(stmts)), *packing
 
-    def unpacked(element: ir.Expr) -> ir.Expr | None:
-        if not (isinstance(element, ir.Load) and _is_packed(element.buffer)):
+    def unpacked(element: ir.Load) -> ir.Expr | None:
+        if not _is_packed(element.buffer):
             return None
         byte = _byte_of(element.buffer, element.indices)
         is_low = build.compare("eq", arith.floormod(element.indices[-1], 2), 0)
@@ -131,4 +131,4 @@ def pack_float4(body: ir.Block) -> ir.Block:
     for at in (at for at in walk.writes(body) if _is_packed(at.buffer)):
         cause = f"on Ascend, the float4 tensor {at.buffer.name} can only be written in whole bytes"
         raise UnsupportedError(cause, at.stmt.span, hint="use T.copy on an even number of columns")
-    return walk.map_all_exprs(body, walk.rewriter(unpacked, skip=lambda expr: not expr.buffers))
+    return walk.map_all_exprs(body, walk.load_rewriter(unpacked))

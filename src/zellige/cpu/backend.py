@@ -13,7 +13,7 @@ from zellige.cpu.reports import Site, with_reports
 from zellige.cpu.target import Cpu
 from zellige.errors import DeviceError, ResourceError
 from zellige.ir import Kernel
-from zellige.runtime.backend import Binary, Caveats, Launch, Options, kernel_arguments, refuse_cuda_calls
+from zellige.runtime.backend import Binary, Caveats, Launch, Options, refuse_cuda_calls
 
 _OPERATIONS_WORTH_THREADS = 200_000
 """A launch with less work than this takes about as long as waking a thread."""
@@ -43,9 +43,8 @@ class CpuBackend:
 
     def compile(self, kernel: Kernel, options: Options, caveats: Caveats) -> Binary:
         refuse_cuda_calls(kernel)
-        arguments = kernel_arguments(kernel)
         lowered = lower(kernel, self.target, caveats.aliased)
-        module = Module(lowered.kernel, arguments, self.target, options.fast_math, caveats.aliased)
+        module = Module(lowered, options.fast_math)
         kinds, most_inline = {site.kind for site in lowered.sites}, sys.maxsize
         if "print" not in kinds:  # Output comes block by block.
             most_inline = max(_OPERATIONS_WORTH_THREADS // max(lowered.operations, 1), 1)

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+from collections.abc import Iterator
 from dataclasses import replace
 
 from zellige import dtypes, ir
@@ -75,14 +76,11 @@ def _in_rounds(loop: ir.Parallel, kernel: ir.Kernel, everyone: bool) -> ir.Block
     turn: ir.Expr = kernel.thread
     workers = arith.lift(kernel.threads)
     if not everyone:
-        count = build.load(build.buffer("workers", int32, (1,), "shared"), 0)
+        count = build.cell("workers", int32, "shared")
         ticket, total = (ir.Var(name, int32, (0, kernel.threads)) for name in ("turn", "workers"))
         counting = build.region(count.buffer, (0,)), build.const(1, int32)
-        setup = (
-            blocks.assign(count, build.const(0, int32)),
-            ir.Call("atomic", counting, {"op": "add"}, (ticket,)),
-            ir.Let(total, count),
-        )
+        take_ticket = ir.Call("atomic", counting, {"op": "add"}, (ticket,))
+        setup = (blocks.assign(count, build.const(0, int32)), take_ticket, ir.Let(total, count))
         turn, workers = build.cast(ticket, index), arith.maximum(build.cast(total, index), 1)
     extents = [arith.maximum(extent, 0) for extent in loop.extents]
     iterations = arith.product(extents)
@@ -96,8 +94,7 @@ def _in_rounds(loop: ir.Parallel, kernel: ir.Kernel, everyone: bool) -> ir.Block
 
 def exchange_through_memory(kernel: ir.Kernel) -> ir.Block:
     """Shuffles and ballots as stores and loads of shared memory."""
-    thread = kernel.thread
-    warps = -(-kernel.threads // WARP)
+    thread, warps = kernel.thread, -(-kernel.threads // WARP)
 
     def shuffle(call: ir.Call) -> ir.Block:
         (result,), value = call.results, call.scalar(0)
@@ -118,11 +115,10 @@ def exchange_through_memory(kernel: ir.Kernel) -> ir.Block:
             ir.Let(call.results[0], build.op("bit_and", build.load(words, warp), call.scalar(1))),
         )
 
-    def rule(call: ir.Call) -> ir.Block | None:
-        exchange = {"shuffle": shuffle, "ballot": ballot}.get(call.op)
-        return exchange and tuple(replace(stmt, span=call.span) for stmt in exchange(call))
+    def exchange(call: ir.Call) -> Iterator[ir.Stmt]:
+        return (replace(stmt, span=call.span) for stmt in (shuffle if call.op == "shuffle" else ballot)(call))
 
-    return walk.rewrite_statements(kernel.body, walk.only(ir.Call, rule))
+    return walk.expand_calls(kernel.body, exchange, "shuffle", "ballot")
 
 
 def _source_thread(mode: str, width: int, thread: ir.Var, operand: ir.Expr) -> ir.Expr:

@@ -64,7 +64,7 @@ class _Fuser:
             readers = tuple(stmt for stmt, own in zip(later, reads, strict=True) if own)
             is_only_read_later = sum(map(len, reads)) + 1 == self.uses[tile]
             if is_only_read_later and _reads_along_rows(readers, tile) < 2 * tile.size:
-                stmts[position:] = [_with_source_of(s, copy, store) if s in readers else s for s in later]
+                stmts[position:] = [_with_source_of(s, store) if s in readers else s for s in later]
         return tuple(stmts)
 
     def _staged_by(self, loop: ir.Parallel) -> ir.Store | None:
@@ -140,15 +140,14 @@ def _reads_along_rows(block: ir.Block, tile: ir.Buffer, along: ir.Var | None = N
     return count
 
 
-def _with_source_of(reader: ir.Stmt, copy: ir.Parallel, store: ir.Store) -> ir.Stmt:
-    def source(expr: ir.Expr) -> ir.Expr | None:
-        if not isinstance(expr, ir.Load) or expr.buffer is not store.buffer:
+def _with_source_of(reader: ir.Stmt, store: ir.Store) -> ir.Stmt:
+    def source(element: ir.Load) -> ir.Expr | None:
+        if element.buffer is not store.buffer:
             return None
-        positions = dict(zip(store.indices, expr.indices, strict=True))
-        return walk.substitute(store.value, {var: positions[var] for var in copy.vars})
+        axes = zip(store.indices, element.indices, strict=True)
+        return walk.substitute(store.value, {var: at for var, at in axes if isinstance(var, ir.Var)})
 
-    rule = walk.rewriter(source, skip=lambda expr: store.buffer not in expr.buffers)
-    return walk.map_all_exprs((reader,), rule)[0]
+    return walk.map_all_exprs((reader,), walk.load_rewriter(source))[0]
 
 
 def _forward_stores(loop: ir.Parallel) -> ir.Parallel:
@@ -156,15 +155,13 @@ def _forward_stores(loop: ir.Parallel) -> ir.Parallel:
     known: dict[ir.Load, tuple[ir.Var, int]] = {}
     result: list[ir.Stmt] = []
     overwritten: set[int] = set()
-    for original in loop.body:
-        stmt = original
+    for stmt in loop.body:
         if walk.blocks_of(stmt):
             written = walk.written_roots((stmt,))
             known = {load: entry for load, entry in known.items() if load.buffer.root not in written}
         if known:
-            stored: dict[ir.Expr, ir.Expr] = {load: var for load, (var, _) in known.items()}
-            forward = walk.rewriter(stored.get, skip=lambda expr: not expr.buffers)
-            (stmt,) = walk.map_all_exprs((stmt,), forward)
+            stored = {load: var for load, (var, _) in known.items()}
+            (stmt,) = walk.map_all_exprs((stmt,), walk.load_rewriter(stored.get))
         accesses = walk.accesses((stmt,))
         target = ir.Load(stmt.buffer, stmt.indices) if isinstance(stmt, ir.Store) else None
         if target in known and sum(a.buffer.root is target.buffer.root for a in accesses) == 1:
@@ -183,9 +180,7 @@ def _forward_stores(loop: ir.Parallel) -> ir.Parallel:
 
 def _drop_unread_stores(body: ir.Block) -> ir.Block:
     body = walk.remove_dead_lets(body)
-    accesses = walk.accesses(body)
-    read = {access.buffer.root for access in accesses if not access.is_write}
-    on_chip = {a.buffer for a in accesses if isinstance(a.stmt, ir.Store) and a.buffer.scope != "global"}
-    unread = {buffer for buffer in on_chip if buffer.root not in read}
-    rule = walk.only(ir.Store, lambda store: () if store.buffer in unread else None)
-    return _drop_unread_stores(walk.rewrite_statements(body, rule)) if unread else body
+    read = {access.buffer.root for access in walk.reads(body)}
+    stores = (stmt for stmt in walk.statements(body) if isinstance(stmt, ir.Store))
+    unread = [store for store in stores if store.buffer.scope != "global" and store.buffer.root not in read]
+    return _drop_unread_stores(walk.replaced(body, dict.fromkeys(unread, ()))) if unread else body

@@ -128,11 +128,11 @@ def _logarithm(x: Expr, base: float) -> Expr:
     return build.select(is_ordinary, result, special)
 
 
-def log1p(x: Expr) -> Expr:
+def _log1p(x: Expr) -> Expr:
     """The logarithm of the rounded sum, corrected to first order for what the rounding lost."""
     total = op("ieee_add", x, 1)
     lost = op("div", op("ieee_sub", x, op("ieee_sub", total, 1)), total)
-    corrected = op("add", op("log", total), _below(op("abs", lost), 1, lost, _number(0)))
+    corrected = op("add", _logarithm(total, math.e), _below(op("abs", lost), 1, lost, _number(0)))
     return build.select(op("eq", total, 1), x, corrected)
 
 
@@ -197,7 +197,7 @@ def _power(x: Expr, y: Expr) -> Expr:
     return build.select(build.any_of((op("eq", y, 0), op("eq", x, 1))), _number(1), result)
 
 
-def exp10(x: Expr) -> Expr:
+def _exp10(x: Expr) -> Expr:
     return op("pow", build.const(10, x.dtype), x)
 
 
@@ -209,10 +209,10 @@ _FLOAT32: dict[str, Callable[..., Expr]] = {
     **{name: partial(_sine, quarter_turns=turns) for name, turns in (("sin", 0), ("cos", 1))},
     **{f"exp{name}": partial(_exponential, base=base, fast=False) for name, base in _BASES.items()},
     **{f"log{name}": partial(_logarithm, base=base) for name, base in _BASES.items()},
-    **{"expm1": _expm1, "log1p": log1p, "tanh": _tanh, "erf": _erf, "rsqrt": _rsqrt, "pow": _power},
+    **{"expm1": _expm1, "log1p": _log1p, "tanh": _tanh, "erf": _erf, "rsqrt": _rsqrt, "pow": _power},
 }
 _FAST_FLOAT32 = _FLOAT32 | {f"exp{name}": partial(_FLOAT32[f"exp{name}"], fast=True) for name in _BASES}
-_FLOAT64: dict[str, Callable[..., Expr]] = {"rsqrt": _rsqrt, "exp10": exp10}
+_FLOAT64: dict[str, Callable[..., Expr]] = {"rsqrt": _rsqrt, "exp10": _exp10}
 
 DOMAINS = {"sin": _is_moderate_angle, "cos": _is_moderate_angle}
 """Where a formula holds, if not everywhere. The C library gives the other values."""

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 from zellige.cpu import toolchain
 from zellige.cpu.emit.function import I32, I64, NULL, PTR, VOID, Function, Value
-from zellige.dtypes import DType
+from zellige.dtypes import int64
 from zellige.errors import DeadlockError, ExecutionError
-from zellige.ir import Call, Kernel, Stmt, walk
+from zellige.ir import Call, Kernel, walk
 from zellige.runtime.backend import Launch
 
 MOST_SECONDS_WAITING = 10.0
@@ -106,7 +106,7 @@ class _Receiver:
     def _receive(self, number: int, address: int) -> None:
         site = self.sites[number]
         stmt = self.statements[site.statement]
-        if site.kind == "print":
+        if site.kind == "print" and isinstance(stmt, Call):
             return _print(stmt, address)
         block = _read(address, "q" * len(self.kernel.blocks))
         rest, notes = address + 8 * len(block), [f"in block ({', '.join(block)})"]
@@ -119,8 +119,7 @@ class _Receiver:
                 notes=notes,
                 hint="only the bounds of global tensors are guarded; put this access under a condition",
             )
-        if site.kind == "assert":
-            assert isinstance(stmt, Call)
+        if site.kind == "assert" and isinstance(stmt, Call):
             detail = f": {message}" if (message := stmt.attrs.get("message")) else ""
             raise ExecutionError(f"an assertion failed{detail}", stmt.span, notes=notes)
         cause = "this loop never ends: nothing in it changes its condition"
@@ -142,17 +141,12 @@ def _read(address: int, codes: str) -> tuple[str, ...]:
     return tuple(f"{number:g}" if isinstance(number, float) else str(number) for number in numbers)
 
 
-def _code(dtype: DType) -> str:
-    return "d" if dtype.is_float else "q" if dtype.is_signed else "Q"
-
-
-def _print(call: Stmt, address: int) -> None:
-    assert isinstance(call, Call)
-    if call.op == "print_tile":
-        tile, message = call.region(0).buffer, call.attrs.get("message")
-        *indices, value = _read(address, "q" * len(tile.shape) + _code(tile.dtype))
-        print(f"{f'{message} ' if message else ''}{tile.name}[{', '.join(indices)}] = {value}")
-        return
-    values = _read(address, "".join(_code(arg.dtype) for arg in call.args))
+def _print(call: Call, address: int) -> None:
+    tile = call.region(0).buffer if call.op == "print_tile" else None
+    kinds = [*[int64] * len(tile.shape), tile.dtype] if tile else [arg.dtype for arg in call.args]
+    values = _read(address, "".join("d" if t.is_float else "q" if t.is_signed else "Q" for t in kinds))
+    if tile:
+        prefix = f"{message} " if (message := call.attrs.get("message")) else ""
+        return print(f"{prefix}{tile.name}[{', '.join(values[:-1])}] = {values[-1]}")
     pieces = zip(call.attrs["texts"], (*values, ""), strict=False)
     print("".join(text + value for text, value in pieces).removesuffix("\n"))

@@ -93,6 +93,6 @@ def _in_runs(loop: ir.For, across: ir.Var, length: int, may_overlap: walk.Overla
         bits = build.reinterpret(walk.substitute(load, {loop.var: arith.add(first, k)}), word)
         reads.append(isa.Run(k, arith.lift(length), (ir.Store(run, (k,), build.cast(bits, run.dtype)),)))
         values[load] = build.reinterpret(build.cast(build.load(run, step), word), load.dtype)
-    body = walk.map_all_exprs(loop.body, walk.rewriter(values.get, skip=lambda expr: not expr.buffers))
+    body = walk.map_all_exprs(loop.body, walk.load_rewriter(values.get))
     body = walk.substituted(body, {loop.var: arith.add(first, step)})
     return blocks.serial((group,), (*reads, *blocks.serial((step,), body)))

@@ -105,7 +105,7 @@ class _Splitter:
                 run += block[position:]
                 break
             if walk.is_call(stmt, "block_any"):
-                vote = build.load(build.buffer("vote", dtypes.bool_, (1,), "shared"), 0)
+                vote = build.cell("vote", dtypes.bool_, "shared")
                 result.append(blocks.assign(vote, build.FALSE))
                 run.append(ir.If(stmt.scalar(0), (blocks.assign(vote, build.TRUE),)))
                 close_run()
@@ -169,15 +169,12 @@ class _Splitter:
         first = {var: build.cast(build.load(array, 0), var.dtype) for var, array in saved.items()}
         on_first = walk.substitution({**first, self.thread: arith.ZERO})
 
-        def visit(stmt: ir.Stmt) -> ir.Stmt:
-            if isinstance(stmt, _Region):
-                return finish(stmt)
-            own = stmt if isinstance(stmt, ir.Parallel) else walk.map_blocks(stmt, lambda _: ())
-            (header,) = of_thread(walk.map_all_exprs((own,), on_first), arith.ZERO)
-            inners = iter(walk.blocks_of(stmt))
-            return walk.map_serial_blocks(header, lambda _: map(visit, next(inners)))
+        def rule(stmt: ir.Stmt) -> ir.Block:
+            if isinstance(stmt, ir.Parallel):
+                return (finish(stmt),) if isinstance(stmt, _Region) else walk.map_all_exprs((stmt,), on_first)
+            return (walk.map_exprs(stmt, on_first),)
 
-        return tuple(map(visit, body))
+        return of_thread(walk.rewrite_outside_parallel(body, rule), arith.ZERO)
 
     def _arrays_for_locals(self, body: ir.Block) -> dict[ir.Buffer, ir.Buffer]:
         """For each local buffer that outlives a region, and its views: one with a leading axis of threads."""

@@ -4,18 +4,12 @@ from collections.abc import Sequence
 
 from zellige import dtypes, ir
 from zellige.ir import arith, blocks, build, folds, walk
-from zellige.passes.expand import copy_loop, expand_copy
+from zellige.passes.expand import copy_loop, element_at, expand_copy
 
 
 def parallel(counters: Sequence[ir.Var], *body: ir.Stmt) -> ir.Parallel:
     """A loop over counters with constant extents."""
     return ir.Parallel(tuple(counters), tuple(arith.lift(var.hi + 1) for var in counters), body)
-
-
-def element_at(box: ir.Region, *at: arith.Index) -> ir.Load:
-    """The element at these coordinates on the region's last axes."""
-    moves = zip(box.starts, (*[0] * (len(box.starts) - len(at)), *at), box.steps, strict=True)
-    return ir.Load(box.buffer, tuple(arith.combine(((start, 1), (n, step))) for start, n, step in moves))
 
 
 def staging_store(loop: ir.Stmt) -> ir.Store | None:

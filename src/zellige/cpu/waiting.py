@@ -22,10 +22,8 @@ def awaited_buffers(loop: While) -> list[Buffer] | None:
             inputs = control | walk.inputs(stmt)
             if isinstance(stmt, Jump) or walk.is_call(stmt, "assert"):
                 deciding.update(inputs)
-            for var in walk.bound_vars(stmt):
-                sources[var] |= inputs
-            for root in {access.buffer.root for access in walk.own_accesses(stmt) if access.is_write}:
-                sources[root] |= inputs - {root} if _settles(stmt) else inputs
+            for state in walk.outputs(stmt):
+                sources[state] |= inputs - {state} if _settles(stmt) else inputs
             for inner in walk.blocks_of(stmt):
                 visit(inner, inputs)
 

@@ -42,18 +42,19 @@ def expand_copy(copy: Call) -> Parallel:
     return copy_loop(copy.region(0), copy.region(1), copy.span, copy.attrs.get("vector_width"))
 
 
-def _element(matrix: Region, is_transposed: bool, *at: Expr) -> Load:
-    offsets = (*(arith.ZERO for _ in matrix.starts[2:]), *at[:: -1 if is_transposed else 1])
-    moves = map(arith.mul, offsets, matrix.steps)
-    return build.load(matrix.buffer, *map(arith.add, matrix.starts, moves))
+def element_at(box: Region, *at: arith.Index, transposed: object = False) -> Load:
+    """The element at these coordinates on the region's last axes."""
+    offsets = *[0] * (len(box.starts) - len(at)), *(at[::-1] if transposed else at)
+    return Load(box.buffer, tuple(map(arith.mul_add, offsets, box.steps, box.starts)))
 
 
 def gemm_on_each_thread(gemm: Call) -> Block:
     """The product of a thread's own arrays, as TileLang's programs for the CPU have it."""
     c, a, b = map(gemm.region, range(3))
     i, j, k = blocks.counters((*c.extents[-2:], a.extents[-2 if gemm.attrs["transpose_a"] else -1]))
-    total = _element(c, False, i, j)
-    factors = _element(a, gemm.attrs["transpose_a"], i, k), _element(b, gemm.attrs["transpose_b"], k, j)
+    total = element_at(c, i, j)
+    left = element_at(a, i, k, transposed=gemm.attrs["transpose_a"])
+    factors = left, element_at(b, k, j, transposed=gemm.attrs["transpose_b"])
     product = build.op("mul", *(build.cast(factor, c.dtype) for factor in factors))
     clear = blocks.serial((i, j), (blocks.assign(total, build.const(0, c.dtype), gemm.span),))
     add = blocks.assign(total, build.op("add", total, product), gemm.span)
@@ -69,7 +70,8 @@ def expand_sparse_gemm(gemm: Call) -> tuple[Parallel, Call]:
 
     def spread(at: tuple[Var, ...]) -> Stmt:
         number, quarter = arith.floordiv(at[1], group), arith.mul(arith.floormod(at[1], group), 4 // group)
-        word: Expr = _element(positions, attrs["transpose_e"], at[0], arith.floordiv(number, per_word))
+        place = at[0], arith.floordiv(number, per_word)
+        word: Expr = element_at(positions, *place, transposed=attrs["transpose_e"])
         word = build.cast(word, dtypes.int32) if word.dtype.bits < 32 else word
         value = build.const(0, dtypes.float32 if kept.dtype == dtypes.tfloat32 else kept.dtype)
         for slot in range(group // 2):
@@ -80,7 +82,7 @@ def expand_sparse_gemm(gemm: Call) -> tuple[Parallel, Call]:
             else:
                 field = build.op("bit_and", field, build.const(3, word.dtype))
             column = arith.add(arith.mul(number, group // 2), slot)
-            stored = _element(kept, attrs["transpose_a"], at[0], column)
+            stored = element_at(kept, at[0], column, transposed=attrs["transpose_a"])
             is_here = build.compare("eq", field, build.cast(quarter, field.dtype))
             value = build.select(is_here, build.cast(stored, value.dtype), value)
         return Store(dense, at, build.cast(value, dense.dtype), span=gemm.span)

@@ -44,11 +44,7 @@ class Expressions(Text):
 
     def read_now(self, expr: Expr) -> Expr:
         """`expr` on what memory holds at this point."""
-
-        def held(part: Expr) -> Expr | None:
-            return self.named(self.value(part), part) if isinstance(part, Load) else None
-
-        return walk.rewriter(held, skip=lambda part: not part.buffers)(expr)
+        return walk.load_rewriter(lambda element: self.named(self.value(element), element))(expr)
 
     def size(self, expr: Expr) -> Size:
         return expr.lo if isinstance(expr, Const) else self.index(expr)

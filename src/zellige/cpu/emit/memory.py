@@ -15,7 +15,7 @@ from zellige.cpu.emit.function import I1, I8, I32, PTR, VOID, Function, Type, Va
 from zellige.cpu.emit.values import Mask, Values
 from zellige.cpu.isa import Run
 from zellige.cpu.target import Cpu
-from zellige.ir import Buffer, Call, Expr, Load, Store, Var, arith, build, folds, walk
+from zellige.ir import Buffer, Call, Expr, Load, Region, Store, Var, arith, build, folds, walk
 from zellige.ir.facts import Facts
 
 ZEROS_BYTES = 8192
@@ -197,18 +197,19 @@ class Accesses(Values):
                 with f.when(self.anywhere(varying if set(varying) - set(mask) else [])):
                     self._store_one(buffer, self.value(place.offset), value)
 
-    def store_run(self, elements: list[Load], values: list[Expr], mask: Mask) -> None:
-        f, ways, width, buffer = self.f, len(values), self.width, elements[0].buffer
-        places = [self.locate(buffer, element.indices, mask) for element in elements]
+    def store_run(self, call: Call, mask: Mask) -> None:
+        f, ways, width, buffer = self.f, len(call.args) // 2, self.width, call.region(0).buffer
+        parts = [(call.region(way).starts, call.scalar(ways + way)) for way in range(ways)]
+        places = [self.locate(buffer, indices, mask) for indices, _ in parts]
 
         def separately() -> None:
-            for element, value in zip(elements, values, strict=True):
-                self.store(buffer, element.indices, self.value(value), mask)
+            for indices, value in parts:
+                self.store(buffer, indices, self.value(value), mask)
 
         def together() -> None:
-            parts = [f.convert("zext", self.vector(part), scalars.stored_as(buffer.dtype)) for part in values]
+            values = [f.convert("zext", self.vector(v), scalars.stored_as(buffer.dtype)) for _, v in parts]
             order = (way * width + lane for lane in range(width) for way in range(ways))
-            f.store(f.shuffle(f.concatenate(parts), None, order), self._address(buffer, places[0].first))
+            f.store(f.shuffle(f.concatenate(values), None, order), self._address(buffer, places[0].first))
 
         if not width or places[0].distances != tuple(range(0, ways * width, ways)):
             return separately()
@@ -308,16 +309,17 @@ class Accesses(Values):
         """For an element that all lanes share. Nothing is checked."""
         return self._address(element.buffer, self.settled(walk.offset(element), mask))
 
-    def prefetch(self, element: Load, ahead_bytes: int, level: int, mask: Mask) -> None:
-        pointer = self.f.advance(self.address_of(element, mask), "i8", ahead_bytes)
-        for_reading, locality, as_data = (constant(I32, number) for number in (0, 4 - level, 1))
+    def prefetch(self, call: Call, mask: Mask) -> None:
+        element, ahead_bytes = self.address_of(call.region(0).origin, mask), call.attrs["ahead_bytes"]
+        pointer = self.f.advance(element, "i8", ahead_bytes)
+        for_reading, locality, as_data = (constant(I32, number) for number in (0, 4 - call.attrs["level"], 1))
         self.f.call("llvm.prefetch.p0", VOID, pointer, for_reading, locality, as_data)
 
-    def transpose_words(self, dst: Load, src: Load, size: int) -> None:
-        f = self.f
+    def transpose_words(self, dst: Region, src: Region) -> None:
+        f, size = self.f, dst.extents[-1]
 
-        def row(origin: Load, number: int) -> Value:
-            return f.advance(self.address_of(origin), "float", origin.buffer.strides[-2].lo * number)
+        def row(box: Region, number: int) -> Value:
+            return f.advance(self.address_of(box.origin), "float", box.buffer.strides[-2].lo * number)
 
         rows = [f.load(Type("float", size), row(src, number)) for number in range(size)]
         for number, column in enumerate(f.transpose(rows)):

@@ -9,10 +9,11 @@ from zellige.cpu.emit.function import I1, I64, NULL, PTR, VOID, Function, Type, 
 from zellige.cpu.emit.memory import ZEROS_BYTES
 from zellige.cpu.emit.statements import SLACK_BYTES, Statements, bytes_of_copies
 from zellige.cpu.isa import Lasting, written_locals
+from zellige.cpu.lower import Lowered
 from zellige.cpu.reports import WORKER_STARTS, WORKER_STOPS
-from zellige.cpu.target import Cpu
-from zellige.ir import Buffer, For, Jump, Kernel, Parallel, Stmt, Var, build, walk
+from zellige.ir import Buffer, For, Jump, Parallel, Stmt, Var, build, walk
 from zellige.ir.facts import Facts
+from zellige.runtime.backend import kernel_arguments
 
 _LINE_BYTES = 64
 _JOB, _TILE_PROMISES = Value(PTR, "%job"), f"noalias align {_LINE_BYTES}"
@@ -35,11 +36,10 @@ def _type_of(item: Buffer | Var) -> Type:
 class Module:
     """Tiles and large local buffers lie at `offsets` in each worker's scratch memory."""
 
-    def __init__(
-        self, kernel: Kernel, arguments: Sequence[Buffer | Var], target: Cpu, fast_math: bool, aliased: bool
-    ) -> None:
-        self.kernel, self.target, self.fast_math, self.aliased = kernel, target, fast_math, aliased
-        self.passed = {argument: _passed_as(argument) for argument in arguments}
+    def __init__(self, lowered: Lowered, fast_math: bool) -> None:
+        self.kernel = kernel = lowered.kernel
+        self.target, self.fast_math, self.aliased = lowered.target, fast_math, lowered.aliased
+        self.passed = {argument: _passed_as(argument) for argument in kernel_arguments(lowered.source)}
         self.types = [PTR, I64, I64, I64, *map(_type_of, self.passed.values())]
         self.written = {root for root in walk.written_roots(kernel.body) if root.scope == "global"}
         self.declarations: dict[str, None] = {}

@@ -8,7 +8,7 @@ from zellige.cpu.emit.function import I64, TRUE, Value, constant
 from zellige.cpu.emit.memory import Accesses
 from zellige.cpu.emit.values import Mask
 from zellige.cpu.isa import Exitable, Run, written_locals
-from zellige.ir import build
+from zellige.ir import build, walk
 
 SLACK_BYTES = 512
 """Room after each tile, which the unused lanes of a vector may read and write back."""
@@ -73,8 +73,26 @@ class Statements(Accesses):
                     self.put_on_stack(root, bytes_of_copies(root, stmt))
                 with self.on_lanes(lane, frozenset(private)):
                     self._block(body, mask)
-            case ir.Call():
-                self._call(stmt, mask)
+            case ir.Call("atomic", results=results):
+                old = self.atomic(stmt)
+                for result in results:
+                    self.bind(result, old)
+            case ir.Call("fold_lanes", (ir.Expr() as value,), attrs, (result,)):
+                self.bind(result, scalars.fold(self.f, attrs["op"], value.dtype, self.vector(value)))
+            case ir.Call("store_run"):
+                self.store_run(stmt, mask)
+            case ir.Call("prefetch"):
+                self.prefetch(stmt, mask)
+            case ir.Call("transpose_words"):
+                self.transpose_words(stmt.region(0), stmt.region(1))
+            case ir.Call("multiply_tiles"):
+                boxes = [*map(stmt.region, range(3))]
+                corners = [self.address_of(box.origin) for box in boxes]
+                amx.multiply(self.f, boxes, corners, self.value(stmt.scalar(3)))
+            case ir.Call("assert"):
+                self._assert(stmt, mask)
+            case ir.Call("print"):
+                self._report(stmt, [*map(self._widened, walk.exprs_of(stmt))])
             case _:
                 raise AssertionError(f"the CPU emitter cannot take {stmt}")
 
@@ -100,33 +118,6 @@ class Statements(Accesses):
         self.epoch += 1
         with self.f.counting(constant(I64, 0), self.value(extent)) as count:
             self._block(loop.body, mask, build.compare("lt", self.bind(loop.var, count), extent))
-
-    def _call(self, call: ir.Call, mask: Mask) -> None:
-        f, boxes = self.f, [arg for arg in call.args if isinstance(arg, ir.Region)]
-        origins = [box.origin for box in boxes]
-        values = [arg for arg in call.args if isinstance(arg, ir.Expr)]
-        match call.op:
-            case "atomic":
-                old = self.atomic(call)
-                for result in call.results:
-                    self.bind(result, old)
-            case "fold_lanes":
-                (value,) = values
-                self.bind(call.results[0], scalars.fold(f, call.attrs["op"], value.dtype, self.vector(value)))
-            case "store_run":
-                self.store_run(origins, values, mask)
-            case "prefetch":
-                self.prefetch(origins[0], call.attrs["ahead_bytes"], call.attrs["level"], mask)
-            case "multiply_tiles":
-                amx.multiply(f, boxes, [*map(self.address_of, origins)], self.value(values[0]))
-            case "transpose_words":
-                self.transpose_words(origins[0], origins[1], boxes[0].extents[-1])
-            case "assert":
-                self._assert(call, mask)
-            case "print":
-                self._report(call, [*map(self._widened, values)])
-            case _:
-                raise AssertionError(f"the CPU emitter cannot take {call}")
 
     def _assert(self, call: ir.Call, mask: Mask) -> None:
         """The operands after the condition are reported, from the first lane that fails."""

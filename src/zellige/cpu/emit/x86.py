@@ -60,9 +60,8 @@ def encode_small_float(f: Function, value: Value, dtype: DType) -> Value:
     shift = _MANTISSA_BITS - 16 - dtype.mantissa_bits
     halves, wholes = Type("i16", 16), Type("i32", 8)
     weights = f.bitcast(constant(wholes, 1 << 16 | 1 << shift), halves)
-    sums = [
-        f.call("llvm.x86.avx2.pmadd.wd", wholes, f.bitcast(p, halves), weights) for p in f.split(total, 8)
-    ]
+    pieces = (f.bitcast(piece, halves) for piece in f.split(total, 8))
+    sums = [f.call("llvm.x86.avx2.pmadd.wd", wholes, piece, weights) for piece in pieces]
     first_code = least_exponent + _BIAS + dropped << dtype.mantissa_bits
     words = [f.binary("sub", f.binary("lshr", w, shift), first_code) for w in _pack(f, "packusdw", sums)]
     (codes,) = _pack(f, "packuswb", words)

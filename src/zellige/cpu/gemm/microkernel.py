@@ -4,12 +4,13 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from zellige.cpu import isa, tiles
+from zellige.cpu import isa
 from zellige.cpu.gemm.packing import Matrix
 from zellige.cpu.gemm.plan import GemmPlan
 from zellige.dtypes import int32
-from zellige.ir import Block, Call, Expr, For, If, Let, Load, Region, Stmt, Store, Var, arith, build
+from zellige.ir import Block, Call, Expr, For, If, Let, Load, Region, Stmt, Var, arith, build
 from zellige.ir.blocks import assign, counted
+from zellige.passes.expand import element_at
 
 
 @dataclass(frozen=True)
@@ -24,14 +25,16 @@ class Panel:
     clear: Expr
 
     def multiply(self) -> Block:
-        if self.plan.uses_matrix_tiles:
-            whole, rest = divmod(self.plan.m, self.plan.rows)
-            runs = [(0, self.plan.rows, whole), *[(whole * self.plan.rows, rest, 1)] * (rest > 0)]
-            return _patches(runs, self._patch_in_tiles)
-        setup, biases = self._biases() if self.plan.product.dot == "dot_uint8_int8" else ((), [])
-        runs = _even_runs(self.plan.m, self.plan.rows)
-        patches = _patches(runs, functools.partial(self._patch, biases=biases))
-        return (isa.vector(self.plan.lanes, (*setup, *patches)),)
+        plan = self.plan
+        if plan.uses_matrix_tiles:
+            whole, rest = divmod(plan.m, plan.rows)
+            return _patches([(plan.rows, whole), (rest, int(rest > 0))], self._patch_in_tiles)
+        count = -(-plan.m // plan.rows)
+        rows, taller = divmod(plan.m, count)
+        setup, biases = self._biases() if plan.product.dot == "dot_uint8_int8" else ((), [])
+        patch = functools.partial(self._patch, biases=biases)
+        patches = _patches([(rows + 1, taller), (rows, count - taller)], patch)
+        return (isa.vector(plan.lanes, (*setup, *patches)),)
 
     @property
     def _offsets(self) -> list[Expr]:
@@ -42,14 +45,12 @@ class Panel:
     def _biases(self) -> tuple[Block, list[Load]]:
         """A was made unsigned by adding 128, which adds 128 times each column's sum to the product."""
         cells = build.buffer("bias", int32, (len(self._offsets),), "local")
-        biases = [build.load(cells, position) for position in range(cells.size)]
+        biases = {build.load(cells, position): offset for position, offset in enumerate(self._offsets)}
         number, excess = arith.counter("k", self.plan.words), build.const(0x80808080, int32)
-        sums = tuple(
-            Store(cells, bias.indices, self.plan.product.added_to(bias, excess, self.b(number, offset)))
-            for bias, offset in zip(biases, self._offsets, strict=True)
-        )
-        zeros = (Store(cells, bias.indices, build.const(0, int32)) for bias in biases)
-        return (*zeros, For(number, arith.lift(self.plan.words), sums)), biases
+        added_to = self.plan.product.added_to
+        sums = tuple(assign(bias, added_to(bias, excess, self.b(number, at))) for bias, at in biases.items())
+        zeros = (assign(bias, build.const(0, int32)) for bias in biases)
+        return (*zeros, For(number, arith.lift(self.plan.words), sums)), [*biases]
 
     def _patch(self, top: Expr, rows: int, biases: list[Load]) -> Block:
         plan, product, offsets = self.plan, self.plan.product, self._offsets
@@ -64,11 +65,11 @@ class Panel:
             step.append(a_word := Let(Var("a", product.word), self.a(row, number)))
             for j, offset in enumerate(offsets):
                 total, column = build.load(totals, i, j), arith.add(self.first, offset)
-                element, inside = tiles.element_at(plan.c, row, column), build.compare("lt", column, plan.n)
+                element, inside = element_at(plan.c, row, column), build.compare("lt", column, plan.n)
                 keeps = build.all_of((inside, build.not_(self.clear)))
                 old = build.select(keeps, build.cast(element, product.total), build.const(0, product.total))
-                start.append(Store(totals, total.indices, build.op("sub", old, biases[j]) if biases else old))
-                step.append(Store(totals, total.indices, product.added_to(total, a_word.var, b_words[j].var)))
+                start.append(assign(total, build.op("sub", old, biases[j]) if biases else old))
+                step.append(assign(total, product.added_to(total, a_word.var, b_words[j].var)))
                 result = assign(element, build.cast(total, element.dtype))
                 finish.append(result if inside == build.TRUE else If(inside, (result,)))
         return (*start, isa.Products(number, arith.lift(plan.words), tuple(step)), *finish)
@@ -78,18 +79,17 @@ class Panel:
             return build.region(corner.buffer, corner.indices, (1,) * (len(corner.indices) - 2) + extents)
 
         words = self.plan.words
-        c = box(tiles.element_at(self.plan.c, top, self.first), rows, self.columns)
+        c = box(element_at(self.plan.c, top, self.first), rows, self.columns)
         operands = c, box(self.a(top, 0), rows, words), box(self.b(0, 0), words, self.columns), self.clear
         return (isa.Products(arith.counter("once", 1), arith.ONE, (Call("multiply_tiles", operands),)),)
 
 
-def _even_runs(extent: int, most: int) -> list[tuple[int, int, int]]:
-    """`(first, size, count)` for at most two sizes, nearly equal, that cover `extent`."""
-    count = -(-extent // most)
-    size, larger = divmod(extent, count)
-    return [*[(0, size + 1, larger)] * (larger > 0), (larger * (size + 1), size, count - larger)]
-
-
-def _patches(runs: list[tuple[int, int, int]], patch: Callable[[Expr, int], Block]) -> Block:
-    steps = ((arith.counter("patch", count), first, rows) for first, rows, count in runs)
-    return tuple(counted(step, patch(arith.mul_add(step, rows, first), rows)) for step, first, rows in steps)
+def _patches(runs: list[tuple[int, int]], patch: Callable[[Expr, int], Block]) -> Block:
+    """Loops from the top of C down. Each of `runs` has a number of rows, and of patches with that many."""
+    loops, top = [], 0
+    for rows, count in runs:
+        if count:
+            step = arith.counter("patch", count)
+            loops.append(counted(step, patch(arith.mul_add(step, rows, top), rows)))
+        top += rows * count
+    return tuple(loops)

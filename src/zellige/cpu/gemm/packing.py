@@ -10,10 +10,11 @@ from collections.abc import Callable
 
 from zellige import dtypes
 from zellige.cpu.gemm.plan import GemmPlan, round_up
-from zellige.cpu.tiles import element_at, parallel
+from zellige.cpu.tiles import parallel
 from zellige.dtypes import DType, int32, uint32
 from zellige.ir import Block, Buffer, Call, Expr, Load, Region, Stmt, Store, arith, blocks, build
 from zellige.ir.arith import Index
+from zellige.passes.expand import element_at
 
 Matrix = Callable[[Index, Index], Load]
 _LINE_WORDS = 16
@@ -72,7 +73,7 @@ def pack_a(plan: GemmPlan) -> tuple[Block, Matrix]:
     is_crowded = plan.transpose_a and not plan.uses_matrix_tiles and plan.m % (4 * _LINE_WORDS) == 0
     is_ready = a.dtype == plan.product.word and not plan.product.dot and a.buffer.scope != "global"
     if plan.k and is_ready and not is_crowded:
-        return (), lambda *at: element_at(a, *at[:: -1 if plan.transpose_a else 1])
+        return (), lambda *at: element_at(a, *at, transposed=plan.transpose_a)
     if not plan.transpose_a or not plan.k:
         packed = _words_for(a, plan, plan.m, plan.words)
         return _pack_rows(a, arith.ZERO, packed, plan, flip), functools.partial(build.load, packed)

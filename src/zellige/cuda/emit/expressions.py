@@ -6,8 +6,7 @@ where the bounds allow; sums and products wrap alike at any width, so only the r
 """
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 
 from zellige import dtypes
 from zellige.cuda.emit import arithmetic, formats
@@ -299,25 +298,20 @@ class Expressions(Source):
                 seen.add(expr)
                 pending += _operands(expr)[::-1]
 
-    @contextmanager
-    def _conditionally(self, arm: Expr) -> Iterator[list[str]]:
-        bound, certain = self._bound, self._certain
-        if self._shared:
-            self._bound, self._certain = dict(bound), certain.union(walk.certain_reads((arm,)))
-        with self.set_aside() as lines:
-            yield lines
-        self._bound, self._certain = bound, certain
-
     def _lazy(self, node: Op) -> str:
         held = stored_dtype(node)
         condition, arms = self.value(node.args[0]), node.args[1:]
         if self._shared:
             self._hoist(arms)
         branches: list[tuple[list[str], str]] = []
+        bound, certain = self._bound, self._certain
         for arm in arms:
-            with self._conditionally(arm) as lines:
+            if self._shared:  # What one arm computes, neither the other nor what follows may use.
+                self._bound, self._certain = dict(bound), certain.union(walk.certain_reads((arm,)))
+            with self.set_aside() as lines:
                 text = self.as_type(arm, held) if node.dtype.kind == "index" else self.value(arm)
             branches.append((lines, text))
+        self._bound, self._certain = bound, certain
         if not any(lines for lines, _ in branches):
             if node.op == "select":
                 return enclose(f"{condition} ? {branches[0][1]} : {branches[1][1]}")

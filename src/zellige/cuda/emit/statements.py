@@ -1,13 +1,17 @@
 """Statements as C++."""
 
+import math
+
 from zellige.cuda.emit.expressions import atoms
 from zellige.cuda.emit.formats import c_type
 from zellige.cuda.emit.instructions import TEMPLATES, Instructions
 from zellige.cuda.emit.source import bare
-from zellige.cuda.emit.unrolling import pragma_for
 from zellige.errors import Span
-from zellige.ir import Block, Call, Const, Expr, For, If, Jump, Let, Region, Stmt, Store, While
+from zellige.ir import Block, Call, Const, Expr, For, If, Jump, Let, Region, Stmt, Store, While, walk
 from zellige.ir.build import stored_dtype
+
+_PRAGMAS = {"unroll": "#pragma unroll", "vectorized": "#pragma unroll", "pipelined": "#pragma unroll 1"}
+_TRIPS_IN_FLIGHT, _MOST_STREAMING_STATEMENTS = 8, 32
 
 
 class Statements(Instructions):
@@ -66,7 +70,7 @@ class Statements(Instructions):
         extent = self._alone(loop.extent)
         if loop.extent.args:
             extent = self.constant(c_type(stored_dtype(loop.extent)), extent, f"{loop.var.name}_end")
-        if pragma := pragma_for(loop):
+        if pragma := _pragma_for(loop):
             self.line(pragma)
             self.has_streaming_loop |= loop.kind == "serial"  # No other serial loop gets a pragma.
         self.loops.append(loop.var)
@@ -76,3 +80,30 @@ class Statements(Instructions):
         with self.block(f"for ({c_type(stored_dtype(loop.var))} {name} = 0; {name} < {extent}; ++{name})"):
             self.run(loop.body)
         self.loops.pop()
+
+
+def _pragma_for(loop: For) -> str | None:
+    """How far NVRTC is told to unroll a loop."""
+    trips = loop.extent.hi
+    if loop.kind == "pipelined" and trips == 1:
+        return None  # NVRTC would drop the loop, and apply its pragma to the one inside.
+    if loop.kind != "serial" or not isinstance(loop.extent, Const):
+        return _PRAGMAS.get(loop.kind)
+    # Of short trips that read tensors and write none, NVRTC would unroll too few to hide the latency.
+    if (size := _size(loop.body)) > _MOST_STREAMING_STATEMENTS:
+        return None
+    if {each.is_write for each in walk.accesses(loop.body) if each.buffer.scope == "global"} != {False}:
+        return None
+    all_fit = trips <= 4 * _TRIPS_IN_FLIGHT and trips * size <= _TRIPS_IN_FLIGHT * _MOST_STREAMING_STATEMENTS
+    return f"#pragma unroll {max(trips * all_fit, _TRIPS_IN_FLIGHT)}"
+
+
+def _size(block: Block) -> float:
+    """The statements that unrolling leaves; infinite if a load cannot pass one of them."""
+    total = 0.0
+    for stmt in block:
+        if isinstance(stmt, For) and stmt.kind in ("unroll", "vectorized"):
+            total += stmt.extent.hi * _size(stmt.body)
+        else:
+            total += 1 if isinstance(stmt, Let | Store) or walk.is_call(stmt, "move", "extern") else math.inf
+    return total

@@ -1,7 +1,5 @@
 """The search: compile every candidate, check it, time it, and store the choice."""
 
-from __future__ import annotations
-
 import collections
 import logging
 import math
@@ -10,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from tqdm import tqdm
@@ -57,7 +55,7 @@ class Choice:
         cache.write("tuning", key, {"version": CHOICE_VERSION, **vars(self)})
 
     @classmethod
-    def read(cls, key: str) -> Choice | None:
+    def read(cls, key: str) -> Self | None:
         record, _ = cache.read("tuning", key) or ({}, b"")
         return cls(**record) if record.pop("version", None) == CHOICE_VERSION else None
 

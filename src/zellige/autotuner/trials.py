@@ -1,7 +1,5 @@
 """Runs, checks and times candidates on private copies of the inputs."""
 
-from __future__ import annotations
-
 import functools
 import statistics
 import time
@@ -77,7 +75,7 @@ class Trials:
             args = private_copies(self._originals)
             self._reference = settings.ref_prog(*args), args, checks.changed_arguments(self._originals, args)
 
-    def varied(self, kernel: JITKernel) -> Trials | None:
+    def varied(self, kernel: JITKernel) -> "Trials | None":
         """The same with random values in constant operands: a warm-up's zeros hide mistakes."""
         signature = signature_of(kernel)
         constant = [

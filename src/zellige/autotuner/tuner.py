@@ -1,7 +1,5 @@
 """The two ways to ask for tuning: the decorator `autotune` and the builder `AutoTuner`."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -23,6 +21,8 @@ from zellige.runtime.dynamo import opaque
 
 Configs = Iterable[Config] | Callable[..., Iterable[Config]]
 _Names = Iterable[str]
+_Args = tuple[Any, ...]
+_Named = dict[str, Any]
 
 _PASS_CONFIGS = "pass_configs"
 _WITHOUT_EFFECT = frozenset(
@@ -65,16 +65,12 @@ def _checked(configs: Iterable[Config], function: JITFunction) -> list[Config]:
             raise ArgumentError(f"configs: expected a list of dicts of keywords, got the item {config!r}")
         unknown = [name for name in config if name not in (*parameters, _PASS_CONFIGS)]
         if unknown and not takes_any:
-            raise ArgumentError(
-                f"configs: {function.name} has no parameter {unknown[0]!r}",
-                hint=f"it has {', '.join(parameters)}",
-            )
+            message = f"configs: {function.name} has no parameter {unknown[0]!r}"
+            raise ArgumentError(message, hint=f"it has {', '.join(parameters)}")
     return listed
 
 
-def _candidate(
-    function: JITFunction, args: tuple[Any, ...], named: Mapping[str, Any], config: Config
-) -> JITKernel:
+def _candidate(function: JITFunction, args: _Args, named: _Named, config: Config) -> JITKernel:
     keywords = {name: value for name, value in config.items() if name != _PASS_CONFIGS}
     return variant(function, function.get_tir(*args, **named, **keywords), config.get(_PASS_CONFIGS))
 
@@ -83,17 +79,12 @@ class TunedFunction:
     """What `@autotune` returns. It is called as the `@jit` function is, without the tuned parameters."""
 
     def __init__(
-        self,
-        function: JITFunction,
-        configs: Configs,
-        settings: Settings,
-        shared: _Names,
-        by_magnitude: _Names,
+        self, jitted: JITFunction, configs: Configs, settings: Settings, shared: _Names, by_magnitude: _Names
     ) -> None:
-        functools.update_wrapper(self, function.func)
-        self.jit_impl, self._settings, self._unspecialised = function, settings, frozenset(shared)
+        functools.update_wrapper(self, jitted.func)
+        self.jit_impl, self._settings, self._unspecialised = jitted, settings, frozenset(shared)
         self._by_magnitude = [by_magnitude] if isinstance(by_magnitude, str) else [*by_magnitude]
-        self._configs = configs if callable(configs) else _checked(configs, function)
+        self._configs = configs if callable(configs) else _checked(configs, jitted)
         self._winners: dict[Hashable, JITKernel] = {}
         self._ways: dict[Hashable, tuple[Callable[..., Any], keys.Table[Any]]] = {}
 
@@ -124,7 +115,7 @@ class TunedFunction:
     def get_kernel_source(self, /, *args: Any, **named: Any) -> str:
         return self.compile(*args, **named).get_kernel_source()
 
-    def _entry(self, args: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, tuple[Any, ...]]:
+    def _entry(self, args: _Args, named: _Named) -> tuple[Any, tuple[Any, ...]]:
         """What serves these compile-time arguments, and the run-time ones.
 
         That is the untuned function, a kernel of a lazy function, or the kernels of an eager one.
@@ -147,7 +138,7 @@ class TunedFunction:
         fixed = [each.name for each in parameters if each.name not in (runtime or ())]
         return bind, table_for(function, fixed)
 
-    def _new_entry(self, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    def _new_entry(self, args: _Args, named: _Named) -> Any:
         given = self._given(args, named)
         if any(name in given for config in self._configs_for(args, named) for name in config):
             return self.jit_impl
@@ -155,16 +146,16 @@ class TunedFunction:
             return self._lazy_kernel(args, named)
         return Winners(not self._settings.skip_check, self._by_magnitude)
 
-    def _given(self, args: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+    def _given(self, args: _Args, named: _Named) -> dict[str, Any]:
         return {**self.jit_impl.signature.bind_partial(*args).arguments, **named}
 
-    def _configs_for(self, args: tuple[Any, ...], named: dict[str, Any]) -> list[Config]:
+    def _configs_for(self, args: _Args, named: _Named) -> list[Config]:
         if not callable(self._configs):
             return self._configs
         takes_arguments = bool(inspect.signature(self._configs).parameters)
         return _checked(self._configs(*args, **named) if takes_arguments else self._configs(), self.jit_impl)
 
-    def _lazy_kernel(self, args: tuple[Any, ...], named: dict[str, Any]) -> JITKernel:
+    def _lazy_kernel(self, args: _Args, named: _Named) -> JITKernel:
         settings, build = self._settings, functools.partial(_candidate, self.jit_impl, args, named)
         if settings.skip_check and self._sharing_key(args, named) in self._winners:
             return self._tune(args, named, None)
@@ -181,8 +172,8 @@ class TunedFunction:
 
     def _tune(
         self,
-        args: tuple[Any, ...],
-        named: dict[str, Any],
+        args: _Args,
+        named: _Named,
         actual: Sequence[Any] | None,
         family: Winners | None = None,
         search: Search | None = None,
@@ -214,7 +205,7 @@ class TunedFunction:
             self._winners[key] = kernel
         return kernel
 
-    def _sharing_key(self, args: tuple[Any, ...], named: dict[str, Any]) -> Hashable:
+    def _sharing_key(self, args: _Args, named: _Named) -> Hashable:
         """Calls with equal keys share one search, as `do_not_specialize` asks."""
         if not self._unspecialised or self._by_magnitude:
             return None
@@ -247,10 +238,8 @@ def autotune(
 
     def decorate(function: Any) -> TunedFunction:
         if not isinstance(function, JITFunction):
-            raise ArgumentError(
-                f"autotune expected a @jit function, got {type(function).__name__}",
-                hint="put @autotune above @jit",
-            )
+            message = f"autotune expected a @jit function, got {type(function).__name__}"
+            raise ArgumentError(message, hint="put @autotune above @jit")
         return TunedFunction(function, configs, chosen, do_not_specialize or (), by_magnitude)
 
     return decorate if func is None else decorate(func)

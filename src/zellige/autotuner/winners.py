@@ -1,7 +1,5 @@
 """Which tuned kernel serves a call. A winner serves only sizes like those at which it was checked."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -20,11 +18,8 @@ _LARGEST_SIZE = 2**31 - 1
 
 def _sizes_of(args: Sequence[Any]) -> list[int]:
     """The extents of the tensors, and the integers, which are often lengths too."""
-    return [
-        size if 0 <= size <= _LARGEST_SIZE else 1
-        for arg in args
-        for size in ((arg,) if type(arg) is int else getattr(arg, "shape", ()))
-    ]
+    sizes = (size for arg in args for size in ((arg,) if type(arg) is int else getattr(arg, "shape", ())))
+    return [size if 0 <= size <= _LARGEST_SIZE else 1 for size in sizes]
 
 
 def _vouches_for(checked: int, size: int) -> bool:

@@ -1,7 +1,5 @@
 """The clocks of `zellige bench` and of every script in benchmarks/. All but `once` give milliseconds."""
 
-from __future__ import annotations
-
 import statistics
 import time
 import timeit

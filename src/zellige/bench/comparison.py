@@ -1,7 +1,5 @@
 """`zellige demo` and `zellige bench`: our kernels, checked and timed beside the installed peers."""
 
-from __future__ import annotations
-
 import importlib.util
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -90,7 +88,7 @@ def _race(row: Row, device: str, peers: Sequence[str]) -> Record | None:
     return record
 
 
-def run(device: str, peers: Sequence[str], only: str = "", svg: Path | None = None, count: int = 7) -> int:
+def run(device: str, peers: Sequence[str], only: str, svg: Path | None, count: int | None) -> int:
     title = f"Zellige {zellige.__version__} as a share of the hardware's limit: {hardware(device)}"
     everything = list(rows_for(device))[:count]
     rows = [row for row in everything if only.lower() in row.name.lower()]

@@ -1,7 +1,5 @@
 """A measured row, and how rows are summarised and drawn."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Sequence
 from html import escape

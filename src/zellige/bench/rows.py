@@ -1,7 +1,5 @@
 """The work that is timed: for each row its inputs, its meaning in PyTorch, and how the others do it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module

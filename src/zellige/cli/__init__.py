@@ -1,7 +1,5 @@
 """The `zellige` command."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 from collections.abc import Callable, Sequence
@@ -17,17 +15,11 @@ __all__ = ["main"]
 _PEERS = ("torch", "compile", "tilelang", "tile_kernels")
 
 
-def _demo(options: argparse.Namespace) -> int:
-    from zellige.bench import comparison
-
-    return comparison.run(options.device or targets.default_device().type, ["torch"], count=3)
-
-
 def _bench(options: argparse.Namespace) -> int:
     from zellige.bench import comparison
 
     device = options.device or targets.default_device().type
-    return comparison.run(device, options.peers, options.only, options.svg)
+    return comparison.run(device, options.peers, options.only, options.svg, options.rows)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -43,8 +35,10 @@ def _parser() -> argparse.ArgumentParser:
         each.set_defaults(action=action)
         return each
 
-    demo = command("demo", _demo, "compile a few kernels, check them and time them beside PyTorch")
+    demo = command("demo", _bench, "compile a few kernels, check them and time them beside PyTorch")
     bench = command("bench", _bench, "time kernels beside the installed peers and the hardware's limit")
+    demo.set_defaults(peers=["torch"], only="", svg=None, rows=3)
+    bench.set_defaults(rows=None)
     bench.add_argument("--only", default="", metavar="TEXT", help="the rows whose name contains this")
     bench.add_argument(
         "--peers", nargs="*", choices=_PEERS, default=_PEERS, help="the default is all of them"

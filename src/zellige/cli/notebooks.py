@@ -1,7 +1,5 @@
 """Runs the code cells of a Jupyter notebook as one script. IPython's syntax is read by IPython."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import inspect
@@ -87,11 +85,8 @@ class _Shell:
         print(f"zellige: skipped {command}", file=sys.stderr)
 
     def getoutput(self, command: str) -> None:
-        raise UnsupportedError(
-            f"{command} is not run outside Jupyter, and the notebook needs its outcome",
-            calling_line(),
-            hint="write it in Python",
-        )
+        message = f"{command} is not run outside Jupyter, and the notebook needs its outcome"
+        raise UnsupportedError(message, calling_line(), hint="write it in Python")
 
 
 def run_notebook(path: Path) -> None:

@@ -1,7 +1,5 @@
 """The commands that run a user's script: `run`, `check` and `explain`."""
 
-from __future__ import annotations
-
 import functools
 import os
 import runpy
@@ -59,9 +57,8 @@ def _execute(options: Namespace) -> int:
     """Run the script as `__main__`, and return its exit status."""
     path = Path(options.script)
     if not options.is_module and not path.exists():
-        raise ArgumentError(
-            f"there is no file {options.script!r}", hint="for a module, put -m before its name"
-        )
+        hint = "for a module, put -m before its name"
+        raise ArgumentError(f"there is no file {options.script!r}", hint=hint)
     is_on_host = targets.default_device().type == "cpu"
     if not is_on_host:
         driver.api()  # A target that asks for a missing GPU fails here, with what to install.

@@ -1,7 +1,5 @@
 """What the compiler made of a kernel, by source line: as text, and as a page with drawings."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import Any
 

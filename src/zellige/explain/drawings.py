@@ -1,7 +1,5 @@
 """SVG drawings of a fragment's layout, a pipeline and the shared memory of a block."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Iterable, Mapping
@@ -53,9 +51,8 @@ def layout_grid(layout: Layout) -> str:
         thread, slot = owner(layout, (*row, x))
         colour = _colour(thread // WARP, 72 + 12 * (thread % 2))
         tip = f"{[*row, x]}: thread {thread}, slot {slot}"
-        cells.append(
-            _box(x * _CELL_WIDTH, y * _CELL_HEIGHT, _CELL_WIDTH, _CELL_HEIGHT, colour, str(thread), tip)
-        )
+        place = x * _CELL_WIDTH, y * _CELL_HEIGHT, _CELL_WIDTH, _CELL_HEIGHT
+        cells.append(_box(*place, colour, str(thread), tip))
     return _svg(min(columns, _MOST_COLUMNS) * _CELL_WIDTH, len(rows) * _CELL_HEIGHT, cells)
 
 
@@ -70,9 +67,8 @@ def pipeline(stages: Mapping[Buffer, int]) -> str:
         parts.append(_label(0, row, name))
         for trip in range(steps - ahead + lead):
             x, tip = _LABEL_WIDTH + (trip + ahead - lead) * width, f"trip {trip}, stage {trip % count}"
-            parts.append(
-                _box(x, row * _BAR_HEIGHT, width, _BAR_HEIGHT, _colour(trip % count), f"trip {trip}", tip)
-            )
+            place = x, row * _BAR_HEIGHT, width, _BAR_HEIGHT
+            parts.append(_box(*place, _colour(trip % count), f"trip {trip}", tip))
     return _svg(_LABEL_WIDTH + _PLOT_WIDTH, (len(rows) + 1) * _BAR_HEIGHT, parts)
 
 

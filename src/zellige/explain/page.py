@@ -1,7 +1,5 @@
 """The HTML form of an explanation. Every piece of the user's text goes through `escape`."""
 
-from __future__ import annotations
-
 import itertools
 import linecache
 import textwrap
@@ -67,11 +65,10 @@ def _source_rows(report: Report, numbers: dict[Span | None, int]) -> Iterator[st
         texts = textwrap.dedent("\n".join(linecache.getline(file, n).rstrip().expandtabs(4) for n in lines))
         yield f'<div class="number">{escape(file.rpartition("/")[2])}</div>'
         for line, text in zip(lines, texts.split("\n"), strict=True):
-            row = _row(f'<span class="number">{line}</span>{escape(text)}', numbers.get(Span(file, line)))
+            span = Span(file, line)
+            row = _row(f'<span class="number">{line}</span>{escape(text)}', numbers.get(span))
             yield row.replace("<div data-line", '<div tabindex="0" data-line', 1)
-            yield from (
-                f'<div class="note">{escape(n)}</div>' for n in report.notes.get(Span(file, line), ())
-            )
+            yield from (f'<div class="note">{escape(note)}</div>' for note in report.notes.get(span, ()))
 
 
 def _drawings(program: CudaProgram) -> Iterator[str]:

@@ -3,8 +3,6 @@
 Stored binaries hold no source positions, so the kernel is lowered again to find them.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -104,14 +102,12 @@ def _traffic_notes(traffic: Traffic) -> Iterator[str]:
     for (span, buffer), count in traffic.counts.items():
         factor = count.transactions / max(count.least, 1)
         if buffer.scope == "shared":
-            outcome = (
-                f"bank conflicts, {factor:.1f} times the wavefronts" if count.excess else "no bank conflicts"
-            )
+            good, bad = "no bank conflicts", f"bank conflicts, {factor:.1f} times the wavefronts"
         else:
-            outcome = f"not coalesced, {factor:.1f} times the sectors" if count.excess else "coalesced"
+            good, bad = "coalesced", f"not coalesced, {factor:.1f} times the sectors"
         # The compiler's own buffers, such as mbarriers, have no line.
         if where := span or buffer.span:
-            yield Located(f"{buffer.name}: {outcome}", where)
+            yield Located(f"{buffer.name}: {bad if count.excess else good}", where)
 
 
 def add_traffic(

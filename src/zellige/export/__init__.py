@@ -1,7 +1,5 @@
 """Kernels and built graphs as files of machine code, which load with nothing traced or compiled."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -59,7 +57,7 @@ def load(path: str | os.PathLike[str]) -> Any:
     processor.require(os.fspath(path))
     decoder = Decoder(manifest["ir"])
     if "kernel" in manifest:
-        return kernels.restore(manifest["kernel"], processor, decoder, payload)
+        return kernels.StoredKernel(manifest["kernel"], processor, decoder, payload)
     from zellige.export.graphs import StoredGraph
 
     return StoredGraph(manifest["graph"], processor, decoder, payload)

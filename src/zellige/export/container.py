@@ -5,8 +5,6 @@
 Numbers are little-endian. The checksum covers everything but itself. It finds damage, not forgery.
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os
@@ -66,17 +64,12 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], memoryview]:
             raise ExportError(f"{path} is truncated: it ends within the header, after {len(head)} bytes")
         _, version, manifest_bytes, blob_bytes = _HEADER.unpack_from(head)
         if version != FORMAT_VERSION:
-            raise ExportError(
-                f"{path} has format version {version}, and this Zellige reads version {FORMAT_VERSION}",
-                hint="upgrade Zellige" if version > FORMAT_VERSION else None,
-            )
+            message = f"{path} has format version {version}, and this Zellige reads version {FORMAT_VERSION}"
+            raise ExportError(message, hint="upgrade Zellige" if version > FORMAT_VERSION else None)
         rest = memoryview(file.read())
-    if len(rest) != manifest_bytes + blob_bytes:
-        problem = "is truncated" if len(rest) < manifest_bytes + blob_bytes else "was altered"
-        raise ExportError(
-            f"{path} {problem}: it has {_START + len(rest)} bytes, "
-            f"and its header says {_START + manifest_bytes + blob_bytes}"
-        )
+    if (size := _START + len(rest)) != (stated := _START + manifest_bytes + blob_bytes):
+        problem = "is truncated" if size < stated else "was altered"
+        raise ExportError(f"{path} {problem}: it has {size} bytes, and its header says {stated}")
     digest = hashlib.sha256(head[: _HEADER.size])
     digest.update(rest)
     if digest.digest() != head[_HEADER.size :]:

@@ -19,6 +19,7 @@ from zellige.entry.kernel import JITKernel
 from zellige.errors import ArgumentError
 from zellige.export import kernels
 from zellige.export.container import Blobs, ExportError, blob
+from zellige.export.kernels import StoredKernel
 from zellige.export.processors import Processor
 from zellige.export.programs import Decoder, Encoder
 from zellige.graph import dims, types
@@ -37,9 +38,8 @@ _USUAL_SIZE = 128
 
 
 def _refuse(reason: str) -> ExportError:
-    return ExportError(
-        f"this graph cannot be exported: {reason}", hint="zellige.graph.save stores any module, unbuilt"
-    )
+    hint = "zellige.graph.save stores any module, unbuilt"
+    return ExportError(f"this graph cannot be exported: {reason}", hint=hint)
 
 
 def _only_segment(built: Executable, name: str) -> tuple[Function, Segment]:
@@ -148,13 +148,9 @@ def _agenda(results: Any, slots_bytes: Any, sites: Any, calls: Any, writes: Any 
     def site(arguments: Any, work: ir.Expr) -> Site:
         return Site(tuple(Array(*each) if isinstance(each, tuple) else each for each in arguments), work)
 
-    return Agenda(
-        tuple(Array(*each) for each in results),
-        slots_bytes,
-        tuple(site(*each) for each in sites),
-        tuple((number, tuple(Address(*each) for each in addresses)) for number, addresses in calls),
-        writes,
-    )
+    arrays, places = tuple(Array(*each) for each in results), tuple(site(*each) for each in sites)
+    launches = tuple((number, tuple(Address(*each) for each in addresses)) for number, addresses in calls)
+    return Agenda(arrays, slots_bytes, places, launches, writes)
 
 
 def _unequal(a: ir.Expr, b: ir.Expr, size: Size) -> Exception:
@@ -184,7 +180,7 @@ class StoredGraph:
         agenda = _agenda(*shapes["layout"])
         self._routine = Routine(agenda, self._symbols, conditions, self._equip, stored["cuda_graphs"])
         self._door = arguments.door(self._run, {n: stored["inputs"][source] for n, source in agenda.writes})
-        self._kernels = [kernels.restore(each, processor, decoder, payload) for each in stored["kernels"]]
+        self._kernels = [StoredKernel(each, processor, decoder, payload) for each in stored["kernels"]]
         data = (np.frombuffer(blob(payload, place), np.uint8).copy() for place in stored["constants"])
         self._constants = {torch.device("cpu"): [torch.from_numpy(each).clone() for each in data]}
         self._launches: dict[Any, Launches] = {}
@@ -195,11 +191,10 @@ class StoredGraph:
 
     def _prepare(self, tensors: Sequence[torch.Tensor]) -> Launches:
         _, values, found = self._signature.check(self._signature.arrange(tuple(tensors), {}))
-        place = found or targets.default_device(self._processor.target)
-        if place.type != self._processor.device_type:
-            raise ArgumentError(
-                f"this graph was exported for {self._processor.target}, and got tensors on {place}"
-            )
+        target = self._processor.target
+        place = found or targets.default_device(target)
+        if place.type != target.device_type:
+            raise ArgumentError(f"this graph was exported for {target}, and got tensors on {place}")
         return self._routine[torch.device(str(place)), tuple(values[symbol] for symbol in self._symbols)]
 
     def _equip(self, device: torch.device, size: Size) -> Equipment:

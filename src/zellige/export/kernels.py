@@ -4,8 +4,6 @@ One binary assumes aligned arguments that do not overlap, and the other assumes 
 call that the original takes runs with no compiler.
 """
 
-from __future__ import annotations
-
 from dataclasses import asdict
 from typing import Any
 
@@ -38,15 +36,17 @@ class StoredKernel(JITKernel):
     """A kernel that has its binaries, and never compiles."""
 
     def __init__(
-        self,
-        program: PrimFunc,
-        out_idx: list[int],
-        options: Options,
-        processor: Processor,
-        binaries: list[list[Binary]],
+        self, stored: dict[str, Any], processor: Processor, decoder: Decoder, payload: memoryview
     ) -> None:
-        self._adopt(program, None if program.outputs else out_idx, processor.target, options)
-        self.processor, self.stored = processor, binaries
+        def binary(fields: dict[str, Any]) -> Binary:
+            code, source = (bytes(blob(payload, fields[name])) for name in ("code", "source"))
+            assumptions = (decoder.decode(fields[name]) for name in _ENCODED)
+            return Binary(code, source.decode(), fields["meta"], *assumptions)
+
+        program = PrimFunc(decoder.decode(stored["program"]), tuple(stored["outputs"]))
+        options = Options(**decoder.decode(stored["options"]))
+        self._adopt(program, None if program.outputs else stored["out_idx"], processor.target, options)
+        self.processor, self.stored = processor, [[*map(binary, variants)] for variants in stored["binaries"]]
 
     def _legalised(self, target: TargetName, device: Device) -> Signature:
         """An export holds the function that its binaries were made of."""
@@ -90,17 +90,3 @@ def record(
         "options": encoder.encode(asdict(options)),
         "binaries": [[describe(binary) for binary in variants] for variants in binaries],
     }
-
-
-def restore(
-    stored: dict[str, Any], processor: Processor, decoder: Decoder, payload: memoryview
-) -> StoredKernel:
-    def binary(fields: dict[str, Any]) -> Binary:
-        code, source = (bytes(blob(payload, fields[name])) for name in ("code", "source"))
-        assumptions = (decoder.decode(fields[name]) for name in _ENCODED)
-        return Binary(code, source.decode(), fields["meta"], *assumptions)
-
-    program = PrimFunc(decoder.decode(stored["program"]), tuple(stored["outputs"]))
-    binaries = [[binary(fields) for fields in variants] for variants in stored["binaries"]]
-    options = Options(**decoder.decode(stored["options"]))
-    return StoredKernel(program, stored["out_idx"], options, processor, binaries)

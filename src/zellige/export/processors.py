@@ -1,7 +1,5 @@
 """The processor that an export's machine code is for, and whether a device can run it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from zellige.entry import targets
@@ -33,7 +31,7 @@ class Processor:
     features: tuple[str, ...] = ()
 
     @staticmethod
-    def named(spelling: object, usual: targets.TargetName, device: Device) -> Processor:
+    def named(spelling: object, usual: targets.TargetName, device: Device) -> "Processor":
         """What `spelling` means for an object that otherwise runs on `device` with the target `usual`."""
         if isinstance(spelling, str) and spelling in _X86_LEVELS:
             name = spelling.removeprefix("cpu:")
@@ -42,10 +40,8 @@ class Processor:
         if target.kind == "cuda":
             return Processor("cuda", target.arch or _arch_of(device.ordinal) or targets.DEFAULT_ARCH)
         if target.kind != "cpu":
-            raise ExportError(
-                f"the target {str(target)!r} makes no machine code to export",
-                hint='pass target="cpu" or target="cuda"',
-            )
+            message = f"the target {str(target)!r} makes no machine code to export"
+            raise ExportError(message, hint='pass target="cpu" or target="cuda"')
         from zellige.cpu import Cpu
 
         host = Cpu.host()
@@ -74,10 +70,8 @@ class Processor:
                 kinds = " or ".join(dict.fromkeys(present))
                 found = f"the GPU here is {kinds}" if present else "there is no GPU"
                 suited = f"cuda:{present[0]}" if present else "cpu"
-                raise DeviceError(
-                    f"{what} was exported for cuda:{self.name}, and {found}",
-                    hint=f'export it again with target="{suited}"',
-                )
+                message = f"{what} was exported for cuda:{self.name}, and {found}"
+                raise DeviceError(message, hint=f'export it again with target="{suited}"')
             return
         from zellige.cpu import Cpu
 
@@ -86,8 +80,6 @@ class Processor:
         is_alike = Cpu(self.triple, self.name, frozenset()).system == host.system
         if missing or not is_alike:
             problem = f"lacks {', '.join(missing)}" if is_alike else f"is {host.triple}"
-            raise DeviceError(
-                f"{what} was exported for the CPU {self.name} ({self.triple}), "
-                f"and this {host.arch} {problem}",
-                hint='export it on this machine, or for a level such as target="cpu:x86-64-v3"',
-            )
+            message = f"{what} was exported for the CPU {self.name} ({self.triple}), and this {host.arch}"
+            hint = 'export it on this machine, or for a level such as target="cpu:x86-64-v3"'
+            raise DeviceError(f"{message} {problem}", hint=hint)

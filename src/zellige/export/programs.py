@@ -4,8 +4,6 @@ Nodes go into a table, operands first, and `["@", n]` stands for row n, which ke
 Decoding calls only the constructors that are listed here.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence

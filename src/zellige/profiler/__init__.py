@@ -1,7 +1,5 @@
 """Makes inputs for a kernel, checks its results and times it."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -80,9 +78,7 @@ class Profiler:
         if device is None:
             device = next((arg.device for arg in input_tensors if isinstance(arg, torch.Tensor)), None)
         call = functools.partial(func or self.func, *input_tensors)
-        return do_bench(
-            call, warmup, rep, n_warmup, n_repeat, quantiles, True, backend, return_mode, device=device
-        )
+        return do_bench(call, warmup, rep, n_warmup, n_repeat, quantiles, True, backend, return_mode, device)
 
     def _get_inputs(
         self, with_output: bool = False, dynamic_symbolic_constraints: Mapping[str, int] | None = None

@@ -1,7 +1,5 @@
 """Which results of a kernel are compared with a reference's, and how."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import Any

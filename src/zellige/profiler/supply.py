@@ -1,7 +1,5 @@
 """Inputs for trial runs: random ones, and copies of a caller's."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Times a function: with events and a cold L2 cache on a GPU, with the wall clock on a CPU."""
 
-from __future__ import annotations
-
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -78,11 +76,9 @@ class Stopwatch:
 
     def in_graph(self, function: Action, count: int) -> list[float]:
         """The mean milliseconds of `count` calls in a row, for each of some replays of a CUDA graph."""
-        with torch.cuda.device(self._device):
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph):
-                for _ in range(count):
-                    function()
+        with torch.cuda.device(self._device), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            for _ in range(count):
+                function()
         return [total / count for total in self.samples(graph.replay, _GRAPH_REPLAYS)]
 
     @staticmethod

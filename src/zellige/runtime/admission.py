@@ -6,15 +6,13 @@ They may turn away a valid call, which `Signature.check` then decides. They neve
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from zellige import dtypes
 from zellige.ir import Buffer, Var
 from zellige.runtime import arrays
-from zellige.runtime.arrays import ArrayView
 from zellige.runtime.host_code import HostCode, as_tuple
-from zellige.runtime.signature import Signature, Slot, is_dense
+from zellige.runtime.signature import Signature, Slot, Views, is_dense
 
 if TYPE_CHECKING:
     from zellige.runtime.tensor_kinds import Guards
@@ -26,18 +24,10 @@ class Admission:
     Every other tensor must be None. The arrays are torch's if there are `guards`, and else NumPy's.
     """
 
-    def __init__(
-        self,
-        code: HostCode,
-        signature: Signature,
-        examples: Mapping[Buffer, ArrayView],
-        guards: Guards | None,
-    ) -> None:
+    def __init__(self, code: HostCode, signature: Signature, examples: Views, guards: Guards | None) -> None:
         self._code, self._signature, self._examples, self._guards = code, signature, examples, guards
-        self._local = {
-            param: code.name(param) if isinstance(param, Var) else f"a{position}"
-            for position, param in enumerate(signature.inputs)
-        }
+        self._local = {param: f"a{position}" for position, param in enumerate(signature.inputs)}
+        self._local |= {var: code.name(var) for var in signature.scalars}
         self._plan = signature.bindings(list(examples))
         self._tests: list[str] = []
 

@@ -3,8 +3,6 @@
 Nothing here imports torch until a call needs a torch tensor or a CUDA stream.
 """
 
-from __future__ import annotations
-
 import functools
 import importlib
 import math
@@ -63,6 +61,11 @@ def is_torch_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def expected(name: str, problem: str, **details: Any) -> ArgumentError:
+    """`problem` says what the argument should be, and then what it is."""
+    return ArgumentError(f"argument {name!r}: expected {problem}", **details)
+
+
 def view_of(value: Any, name: str) -> ArrayView:
     """Describe the argument called `name`."""
     if type(value) is ArrayView:
@@ -76,10 +79,8 @@ def view_of(value: Any, name: str) -> ArrayView:
     if hasattr(value, "__dlpack__") and not isinstance(value, type):
         return _view_of_dlpack(value, name)
     got = "None" if value is None else type(value).__name__
-    raise ArgumentError(
-        f"argument {name!r}: expected a torch tensor, a NumPy array or a DLPack object, got {got}",
-        hint="make one with torch.tensor or np.array",
-    )
+    problem = f"a torch tensor, a NumPy array or a DLPack object, got {got}"
+    raise expected(name, problem, hint="make one with torch.tensor or np.array")
 
 
 @functools.cache
@@ -102,11 +103,9 @@ def refuse_other_meanings(value: object, name: str) -> None:
     kind: Any = type(value)
     if _changes_operators(kind):
         plain = ".as_subclass(torch.Tensor)" if is_torch_tensor(value) else ".view(np.ndarray)"
-        raise ArgumentError(
-            f"argument {name!r}: expected a plain array, got a {type(value).__name__}, "
-            "which has operators of its own",
-            hint=f"if its memory holds its values, call {plain}; to trace, use torch_backend.custom_op",
-        )
+        hint = f"if its memory holds its values, call {plain}; to trace, use torch_backend.custom_op"
+        problem = f"a plain array, got a {kind.__name__}, which has operators of its own"
+        raise expected(name, problem, hint=hint)
 
 
 def overlaps_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
@@ -139,17 +138,14 @@ def _view_of_tensor(tensor: Any, name: str) -> ArrayView:
     try:
         address, strides, shape = tensor.data_ptr(), tensor.stride(), tuple(tensor.shape)
     except RuntimeError as error:
-        raise ArgumentError(
-            f"argument {name!r}: expected a dense tensor with memory of its own, got one without ({error})"
-        ) from None
-    torch = sys.modules["torch"]
-    kind = tensor.device.type
+        raise expected(name, f"a dense tensor with memory of its own, got one without ({error})") from None
+    torch, kind = sys.modules["torch"], tensor.device.type
     if kind in DEVICE_KINDS and torch._C._dispatch_keys(tensor).raw_repr() & ~_plain_keys(kind):
         keys = str(torch._C._dispatch_keys(tensor)).removeprefix("DispatchKeySet")
         is_negated = tensor.is_neg()
         got = "a lazily negated view" if is_negated else f"a tensor with the dispatch keys {keys}"
         hint = "call .resolve_neg()" if is_negated else "pass a dense copy, or use torch_backend.custom_op"
-        raise ArgumentError(f"argument {name!r}: expected plain memory, got {got}", hint=hint)
+        raise expected(name, f"plain memory, got {got}", hint=hint)
     device = Device(tensor.device.type, tensor.device.index or 0)
     dtype = str(tensor.dtype).removeprefix("torch.")
     return ArrayView(address, dtype, shape, strides, device, True, True, tensor)
@@ -163,11 +159,8 @@ def _numpy_dtype_name(dtype: Any) -> str:
 def _view_of_ndarray(array: Any, name: str) -> ArrayView:
     item_bytes = array.itemsize or 1
     if any(step % item_bytes for step, extent in zip(array.strides, array.shape, strict=True) if extent > 1):
-        raise ArgumentError(
-            f"argument {name!r}: expected strides of whole {item_bytes}-byte elements, "
-            f"got {array.strides} bytes",
-            hint="pass a copy",
-        )
+        problem = f"strides of whole {item_bytes}-byte elements, got {array.strides} bytes"
+        raise expected(name, problem, hint="pass a copy")
     strides = tuple([step // item_bytes for step in array.strides])
     dtype, is_writable = _numpy_dtype_name(array.dtype), array.flags.writeable
     return ArrayView(array.ctypes.data, dtype, array.shape, strides, HOST, is_writable, False, array)
@@ -177,13 +170,11 @@ def _view_of_dlpack(value: Any, name: str) -> ArrayView:
     try:
         device = Device(*dlpack.device_of(value))
         reader = stream_reader(device)
-        exported = dlpack.export(value, reader(device.ordinal) if reader else None)
+        stream = reader(device.ordinal) if reader else None
+        address, dtype, shape, strides, is_writable, capsule = dlpack.export(value, stream)
     except (BufferError, TypeError, ValueError) as error:
-        raise ArgumentError(
-            f"argument {name!r}: expected an array that DLPack can share, "
-            f"got a {type(value).__name__} that refused ({error})"
-        ) from error
-    address, dtype, shape, strides, is_writable, capsule = exported
+        got = f"a {type(value).__name__} that refused ({error})"
+        raise expected(name, f"an array that DLPack can share, got {got}") from error
     strides = strides or dense_strides(shape)
     return ArrayView(address, dtype, shape, strides, device, is_writable, False, capsule)
 
@@ -205,10 +196,7 @@ def torch_with_cuda() -> Any:
 
 
 def _cuda_stream_reader() -> Callable[[int], int]:
-    """A function from the ordinal of a GPU to the handle of torch's current stream there."""
-    torch = torch_with_cuda()
-    direct = getattr(torch._C, "_cuda_getCurrentRawStream", None)
-    return direct or (lambda ordinal: torch.cuda.current_stream(ordinal).cuda_stream)
+    return torch_with_cuda()._C._cuda_getCurrentRawStream
 
 
 @functools.cache

@@ -6,8 +6,6 @@ entry's key too. Whatever cannot be read is a miss, and whatever cannot be writt
 Past the size limit, the entries that were used longest ago go.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib
@@ -90,11 +88,9 @@ def entries() -> list[Entry]:
 
 def allows(access: int) -> bool:
     """Whether this process has an `os.access` right wherever entries go, or would go."""
-    for kind in _KINDS:
-        path = (folder() / kind).absolute()
-        if not os.access(next(filter(os.path.exists, (path, *path.parents))), access | os.X_OK):
-            return False
-    return True
+    paths = ((folder() / kind).absolute() for kind in _KINDS)
+    nearest = (next(filter(os.path.exists, (path, *path.parents))) for path in paths)
+    return all(os.access(path, access | os.X_OK) for path in nearest)
 
 
 def trim(most_bytes: int) -> int:

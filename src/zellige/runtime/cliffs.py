@@ -3,8 +3,6 @@
 A stored binary holds no source position, so `meta["cliffs"]` pairs each message with an index into `places`.
 """
 
-from __future__ import annotations
-
 import os
 import warnings
 from typing import Any

@@ -4,11 +4,9 @@
 read-only flag. A capsule is only read here, never consumed, so its producer still frees it.
 """
 
-from __future__ import annotations
-
 import ctypes
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
-from typing import Any, NamedTuple
+from typing import Any
 
 _DEVICE_TYPES = {1: "cpu", 2: "cuda", 3: "cpu", 13: "cuda"}  # 3 is pinned memory and 13 is managed
 _SIZED_TYPES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
@@ -45,25 +43,17 @@ _capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, c_char_p)(
 )
 
 
-class Export(NamedTuple):
-    """`strides` is None for a dense array. The memory lives as long as `capsule`."""
-
-    address: int
-    dtype: str
-    shape: tuple[int, ...]
-    strides: tuple[int, ...] | None
-    is_writable: bool
-    capsule: object
-
-
 def device_of(array: Any) -> tuple[str, int]:
     code, ordinal = array.__dlpack_device__()
     device_type = _DEVICE_TYPES.get(int(code), f"DLPack device type {int(code)}")
     return device_type, 0 if device_type == "cpu" else ordinal
 
 
-def export(array: Any, stream: int | None) -> Export:
-    """Ask `array` for its memory, ready for use on the CUDA `stream` if there is one."""
+def export(array: Any, stream: int | None) -> tuple[int, str, tuple[int, ...], Any, bool, object]:
+    """Ask `array` for its memory, ready for use on the CUDA `stream` if there is one.
+
+    Gives its address, dtype, shape, strides if any, whether it is writable, and a capsule that keeps it.
+    """
     ordering = {} if stream is None else {"stream": stream or _LEGACY_DEFAULT_STREAM}
     try:
         capsule = array.__dlpack__(max_version=(1, 1), **ordering)
@@ -82,11 +72,6 @@ def export(array: Any, stream: int | None) -> Export:
     if flags & _COPIED:
         raise BufferError("it gave a copy")
     dtype = _NAMED_TYPES.get(tensor.code) or f"{_SIZED_TYPES.get(tensor.code, 'opaque')}{tensor.bits}"
-    return Export(
-        (tensor.data or 0) + tensor.byte_offset,
-        dtype if tensor.lanes == 1 else f"{dtype}_x{tensor.lanes}",
-        tuple(tensor.shape[: tensor.ndim]),
-        tuple(tensor.strides[: tensor.ndim]) if tensor.strides else None,
-        not flags & _READ_ONLY,
-        capsule,
-    )
+    dtype += "" if tensor.lanes == 1 else f"_x{tensor.lanes}"
+    shape, strides = (tuple(each[: tensor.ndim]) if each else () for each in (tensor.shape, tensor.strides))
+    return (tensor.data or 0) + tensor.byte_offset, dtype, shape, strides, not flags & _READ_ONLY, capsule

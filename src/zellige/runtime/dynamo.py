@@ -1,7 +1,5 @@
 """Keeps `torch.compile` out of Zellige: a call of a kernel is a graph break, and runs as it always does."""
 
-from __future__ import annotations
-
 import contextlib
 import sys
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Writing a user's file so that a failure loses nothing, and only its content changes."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

@@ -4,8 +4,6 @@ A child has only the thread that forked. What another had begun, such as an impo
 stays half done there, and its lock stays taken.
 """
 
-from __future__ import annotations
-
 import _imp
 import contextlib
 import functools

@@ -4,8 +4,6 @@ Only generated identifiers and numbers enter the source. Everything else, users'
 included, is handed to it as an object.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

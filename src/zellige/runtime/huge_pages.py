@@ -4,8 +4,6 @@ A fresh allocation faults once for every page that a kernel first writes. With p
 longer than a memory-bound kernel does.
 """
 
-from __future__ import annotations
-
 import ctypes
 import mmap
 from collections.abc import Callable
@@ -19,9 +17,8 @@ def with_huge_pages(allocate: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap an allocator of torch tensors. The advice changes no contents, so its failure is harmless."""
     if (advice := getattr(mmap, "MADV_HUGEPAGE", None)) is None:
         return allocate
-    madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
-        ("madvise", ctypes.CDLL(None))
-    )
+    madvise = ctypes.CDLL(None).madvise
+    madvise.argtypes = ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int
 
     def advised(shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Any:
         tensor = allocate(shape, strides, dtype)

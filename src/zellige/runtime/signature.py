@@ -4,8 +4,6 @@ The generated launcher accepts the usual calls by itself. Whatever it does not a
 so this module alone decides what is valid and words the errors.
 """
 
-from __future__ import annotations
-
 import functools
 import numbers
 import operator
@@ -15,7 +13,9 @@ from typing import Any, NamedTuple
 from zellige.errors import ArgumentError, ProgramError, UnsupportedError
 from zellige.ir import Buffer, Const, Expr, Func, Var, arith, walk
 from zellige.runtime import arrays, host_code
-from zellige.runtime.arrays import ArrayView, Device
+from zellige.runtime.arrays import ArrayView, Device, expected
+
+Views = Mapping[Buffer, ArrayView]
 
 
 class Slot(NamedTuple):
@@ -88,10 +88,8 @@ def _plan_bindings(slots: Sequence[Slot], given: Iterable[Var]) -> list[Binding]
     """Bind each symbol from the first slot that decides it. A product is a last resort: it may be zero."""
     known, plan = set(given), list[Binding]()
     while True:
-        open_slots = [
-            (slot, var) for slot in slots if len(rest := slot.expr.vars - known) == 1 for var in rest
-        ]
-        solved = [binding for slot, var in open_slots if (binding := _solve(slot, var))]
+        unknowns = ((slot, slot.expr.vars - known) for slot in slots)
+        solved = [binding for slot, rest in unknowns if len(rest) == 1 and (binding := _solve(slot, *rest))]
         if not solved:
             return plan
         plan.append(min(solved, key=lambda binding: not isinstance(binding.factor, Const)))
@@ -105,12 +103,12 @@ def _scalar(var: Var, value: Any) -> Any:
     if var.dtype.is_float:
         if isinstance(value, numbers.Real):
             return host_code.convert(value if isinstance(value, int) else float(value), var.dtype)
-        raise ArgumentError(f"argument {var.name!r}: expected a number, got {type(value).__name__}")
+        raise expected(var.name, f"a number, got {type(value).__name__}")
     kind = "a bool" if var.dtype.kind == "bool" else f"an integer from {var.lo} to {var.hi}"
     if not isinstance(value, numbers.Integral):
-        raise ArgumentError(f"argument {var.name!r}: expected {kind}, got {type(value).__name__}")
+        raise expected(var.name, f"{kind}, got {type(value).__name__}")
     if not var.lo <= operator.index(value) <= var.hi:
-        raise ArgumentError(f"argument {var.name!r}: expected {kind}, got {value}")
+        raise expected(var.name, f"{kind}, got {value}")
     return bool(value) if var.dtype.kind == "bool" else int(value)
 
 
@@ -146,9 +144,8 @@ class Signature:
     def _refuse_what_no_call_can_pass(self) -> None:
         for buffer in (*self.tensors, *self.outputs):
             if is_packed(buffer) and buffer.strides[-1] != arith.ONE:
-                raise UnsupportedError(
-                    f"{buffer.name!r} is {buffer.dtype}, so its last stride must be 1", buffer.span
-                )
+                message = f"{buffer.name!r} is {buffer.dtype}, so its last stride must be 1"
+                raise UnsupportedError(message, buffer.span)
         bound = {*self.scalars, *(binding.var for binding in self.bindings(self.tensors))}
         for var in self.needed:
             if var not in bound:
@@ -201,9 +198,7 @@ class Signature:
             if var not in values:
                 unseen = (slot for b in self.tensors if b not in views for slot in self.slots[b])
                 absent = next(slot.buffer for slot in unseen if var in slot.expr.vars)
-                raise ArgumentError(
-                    f"argument {absent.name!r}: expected a tensor, which decides {var.name!r}, got None"
-                )
+                raise expected(absent.name, f"a tensor, which decides {var.name!r}, got None")
         for buffer, view in views.items():
             self._check_layout(buffer, view, values, plan)
         return Call(views, values, device)
@@ -214,10 +209,8 @@ class Signature:
             problem = f"dtype {' or '.join(accepted)}, got {view.dtype}"
             hint = "convert the argument, or build the kernel for its dtype"
         elif len(view.shape) != len(buffer.shape):
-            problem = (
-                f"rank {len(buffer.shape)}, shape {_tuple_text(buffer.shape)}, "
-                f"got rank {len(view.shape)}, shape {view.shape}"
-            )
+            got = f"rank {len(view.shape)}, shape {view.shape}"
+            problem = f"rank {len(buffer.shape)}, shape {_tuple_text(buffer.shape)}, got {got}"
             hint = "reshape the argument"
         elif view.device.type not in arrays.DEVICE_KINDS:
             problem = f"device {' or '.join(arrays.DEVICE_KINDS)}, got {view.device}"
@@ -232,7 +225,7 @@ class Signature:
             elif view.address % buffer.dtype.bytes:
                 problem = f"an address that is a multiple of {buffer.dtype.bytes}, got {view.address:#x}"
         if problem:
-            raise ArgumentError(f"argument {buffer.name!r}: expected {problem}", hint=hint)
+            raise expected(buffer.name, problem, hint=hint)
 
     def _bind(self, binding: Binding, view: ArrayView, values: dict[Var, Any]) -> int:
         var, slot = binding.var, binding.slot
@@ -243,11 +236,9 @@ class Signature:
             return value
         if slot.is_stride and not _stride_matters(view, slot.axis):
             return lowest
-        raise ArgumentError(
-            f"argument {slot.buffer.name!r}: expected {var.name} from {lowest} to {var.hi}, "
-            f"got {value} from {slot}",
-            hint=f"declare it as T.dynamic({var.name!r}, 'int64')" if value > var.hi else None,
-        )
+        problem = f"{var.name} from {lowest} to {var.hi}, got {value} from {slot}"
+        hint = f"declare it as T.dynamic({var.name!r}, 'int64')" if value > var.hi else None
+        raise expected(slot.buffer.name, problem, hint=hint)
 
     def _check_layout(
         self, buffer: Buffer, view: ArrayView, values: dict[Var, Any], plan: list[Binding]
@@ -259,21 +250,14 @@ class Signature:
                 continue
             peers = [peer for peer in self.slots[buffer] if peer.is_stride == slot.is_stride]
             what, got = ("strides", view.strides) if slot.is_stride else ("shape", view.shape)
-            notes = [
-                f"{var.name} is {values[var]}, from {source}"
-                for var, source in (*((v, "its argument") for v in self.scalars), *(b[:2] for b in plan))
-                if var in slot.expr.vars
-            ]
+            sources = *((var, "its argument") for var in self.scalars), *(binding[:2] for binding in plan)
+            notes = [f"{v.name} is {values[v]}, from {place}" for v, place in sources if v in slot.expr.vars]
             if is_packed(buffer):
                 notes.append(f"each element of the array holds two {buffer.dtype} values of the last axis")
-            raise ArgumentError(
-                f"argument {buffer.name!r}: expected {what} "
-                f"{_tuple_text(self._expected(peer, values) for peer in peers)}, got {got}",
-                notes=notes,
-                hint="pass a contiguous copy, or declare a T.StridedTensor"
-                if slot.is_stride and is_dense(buffer)
-                else None,
-            )
+            wanted = _tuple_text(self._expected(peer, values) for peer in peers)
+            is_strided = slot.is_stride and is_dense(buffer)
+            hint = "pass a contiguous copy, or declare a T.StridedTensor" if is_strided else None
+            raise expected(buffer.name, f"{what} {wanted}, got {got}", notes=notes, hint=hint)
 
     def _expected(self, slot: Slot, values: dict[Var, Any]) -> str:
         if not slot.expr.vars <= values.keys():
@@ -287,15 +271,10 @@ def _stride_matters(view: ArrayView, axis: int) -> bool:
     return view.shape[axis] > 1 and all(view.shape)
 
 
-def _common_device(views: Mapping[Buffer, ArrayView]) -> Device | None:
-    if not views:
-        return None
-    (first, first_view), *others = views.items()
-    for buffer, view in others:
-        if view.device != first_view.device:
-            raise ArgumentError(
-                f"argument {buffer.name!r}: expected device {first_view.device}, "
-                f"where {first.name!r} is, got {view.device}",
-                hint="move all the tensors to one device",
-            )
-    return first_view.device
+def _common_device(views: Views) -> Device | None:
+    first = next(iter(views), None)
+    for buffer, view in views.items():
+        if first and view.device != (device := views[first].device):
+            problem = f"device {device}, where {first.name!r} is, got {view.device}"
+            raise expected(buffer.name, problem, hint="move all the tensors to one device")
+    return views[first].device if first else None

@@ -6,16 +6,14 @@ and whatever torch adds next. Dynamo's guard compares all that in a fifth of the
 Its interface is private: without it every call takes the full check.
 """
 
-from __future__ import annotations
-
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from zellige.ir import Buffer
 from zellige.runtime.arrays import ArrayView
-from zellige.runtime.signature import Signature
+from zellige.runtime.signature import Signature, Views
 
 _MOST_KINDS = 32
 
@@ -68,7 +66,7 @@ class TensorKinds:
                 return False
         return True
 
-    def learn(self, views: Mapping[Buffer, ArrayView]) -> Guards | None:
+    def learn(self, views: Views) -> Guards | None:
         """Admit calls like this valid one from now on. Returns their guards, if they are new."""
         tensors = [view.owner for view in views.values()]
         is_usual = all(view.is_torch and all(view.shape) for view in views.values())

@@ -97,9 +97,7 @@ class LoadedKernel:
     def __init__(self, binaries: Binaries, device_index: int, fresh: Container[Buffer]) -> None:
         self.binaries, self._device_index, self._fresh = binaries, device_index, fresh
         buffers = [argument for argument in binaries.arguments if isinstance(argument, Buffer)]
-        symbols = {
-            var for buffer in buffers for expr in (*buffer.shape, *buffer.strides) for var in expr.vars
-        }
+        symbols = {var for each in buffers for expr in (*each.shape, *each.strides) for var in expr.vars}
         self.state: Sequence[Buffer | Var] = (*buffers, *sorted(symbols, key=lambda var: var.key))
         """What `choose` takes: addresses, then the symbols of shapes and strides."""
         self._variants: dict[Caveats, _Variant] = {}

@@ -14,7 +14,7 @@ from zellige.graph.nodes import Op
 from zellige.graph.ops import elementwise, registry, rules
 from zellige.graph.ops.deferred import T, t
 from zellige.graph.ops.reductions import reduce
-from zellige.graph.ops.registry import call, operator
+from zellige.graph.ops.registry import typed
 
 
 @pytest.fixture(autouse=True)
@@ -32,15 +32,14 @@ def _forget_new_operators():
 
 
 def declare_sum_of_squares():
-    @operator(
+    @typed(
         "sum_of_squares",
-        lambda x, axis=-1: rules.shaped(rules.with_axis(x.dims, rules.axis_of(axis, x.ndim), 1), x.dtype),
         reference=lambda x, axis: np.sum(x * x, axis, keepdims=True),
         lower=lambda call, x: reduce("sum", t.apply("square", x), [call.attrs.axis]),
         gradient=lambda call, upstream: [upstream * (call.args[0] + call.args[0])],
     )
-    def sum_of_squares(x, axis=-1):
-        return call("sum_of_squares", x, axis=axis)
+    def sum_of_squares(x: rules.Floats, axis: int = -1):
+        return rules.shaped(rules.with_axis(x.dims, rules.axis_of(axis, x.ndim), 1), x.dtype)
 
 
 def test_one_entry_prints_parses_evaluates_and_builds(device):
@@ -63,6 +62,10 @@ def test_a_new_operator_is_matched_and_reports_its_mistakes():
     assert operator_names(rewritten) == ["square", "sum"]
     with pytest.raises(graph.GraphTypeError, match=r"R\.sum_of_squares: a tensor of rank 2 has no axis 2"):
         function_of([(2, 3)], lambda x: R.sum_of_squares(x, 2))
+    with pytest.raises(graph.GraphTypeError, match=r"R\.sum_of_squares: expected a floating-point tensor"):
+        function_of([((2, 3), "int32")], R.sum_of_squares)
+    with pytest.raises(graph.GraphTypeError, match=r"R\.sum_of_squares: .*keyword argument 'axes'"):
+        function_of([(2, 3)], lambda x: R.sum_of_squares(x, axes=1))
 
 
 def test_a_gradient_is_found_from_a_call():

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from zellige.graph.lowering import fusion, launches, padding, stages, sweeps
+from zellige.graph.lowering import factors, fusion, launches, stages, sweeps
 from zellige.torch_backend import losses, report, saving
 
 
@@ -156,7 +156,7 @@ def test_a_tied_embedding_of_odd_size(backend, monkeypatch):
     def function(table, tokens):
         return F.embedding(tokens, table, padding_idx=3) @ table.T
 
-    monkeypatch.setattr(padding, "_LEAST_ELEMS", 1)
+    monkeypatch.setattr(factors, "_LEAST_ELEMS", 1)
     table = torch.randint(-1, 2, (131, 128), device=backend.device).half()
     trains_like_eager(function, (table, torch.arange(128, device=backend.device) ** 2 % 11))
 

@@ -25,9 +25,21 @@ from zellige.export.programs import Decoder, Encoder
 from zellige.graph import dims, types
 from zellige.graph.lowering import ahead, arguments
 from zellige.graph.lowering.executable import Executable, Segment, writes_of
-from zellige.graph.lowering.launches import Address, Agenda, Array, Equipment, Launches, Site, Size
+from zellige.graph.lowering.launches import (
+    Address,
+    Agenda,
+    Array,
+    Condition,
+    Equipment,
+    Launches,
+    Routine,
+    Site,
+    Size,
+    equal,
+    remember,
+    required,
+)
 from zellige.graph.lowering.plan import Placement
-from zellige.graph.lowering.routines import Condition, Routine, equal, remember, required
 from zellige.graph.nodes import Constant, Function, Tuple, Var
 from zellige.ir import arith
 from zellige.runtime.arrays import Device

@@ -20,9 +20,9 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, sta
 import zellige
 from zellige.graph import ops as R
 from zellige.graph.aten import program
+from zellige.graph.aten.attention import as_truths, split_mask
 from zellige.graph.aten.conversions import dtype_name, shape_of, swap
 from zellige.graph.aten.importer import EXPANDERS, Importer
-from zellige.graph.aten.masks import as_truths, split_mask
 from zellige.graph.nodes import Expr
 from zellige.graph.types import MATRIX_DTYPES
 from zellige.templates.attention_schedules import LARGEST_HEAD

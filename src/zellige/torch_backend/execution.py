@@ -17,10 +17,9 @@ from zellige.errors import ArgumentError, ShapeError
 from zellige.graph import RewriteError, dims
 from zellige.graph.aten.importer import Sizes
 from zellige.graph.aten.program import SYMBOLIC, Node, Program, Value, size_key, values_in
-from zellige.graph.lowering.launches import Size
-from zellige.graph.lowering.overlaps import Writable
+from zellige.graph.lowering.arguments import Writable
+from zellige.graph.lowering.launches import Condition, Size, equal
 from zellige.graph.lowering.plan import Placement, Plan
-from zellige.graph.lowering.routines import Condition, equal
 from zellige.graph.lowering.specialise import specialise_again
 from zellige.graph.lowering.stages import Stages
 from zellige.graph.module import IRModule

@@ -20,13 +20,13 @@ from torch._higher_order_ops.flex_attention import (
 
 from zellige.errors import ZelligeError, ZelligeWarning
 from zellige.graph import ops as R
+from zellige.graph.aten.attention import constant_of
 from zellige.graph.aten.conversions import Unsupported, cast, require, shape_of, swap
 from zellige.graph.aten.importer import EXPANDERS, Importer
-from zellige.graph.aten.masks import constant_of
 from zellige.graph.aten.program import Node, Value
 from zellige.graph.nodes import Expr
+from zellige.graph.ops.attention import LISTED, PARTIAL
 from zellige.graph.ops.registry import op_name
-from zellige.graph.ops.scored import LISTED, PARTIAL
 from zellige.torch_backend.attention import attend
 
 _WHOLE = 2**30

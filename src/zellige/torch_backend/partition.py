@@ -20,10 +20,10 @@ import torch
 from zellige.graph.aten import conversions
 from zellige.graph.aten.conversions import Unsupported, cast, dtype_of, permute, require
 from zellige.graph.aten.importer import Importer, Sizes, body_of, parameters_of
-from zellige.graph.aten.numbers import scalar_constant
+from zellige.graph.aten.products import is_faster_in_torch
 from zellige.graph.aten.program import Node, Program, Value, aten, dense_order, values_in
 from zellige.graph.aten.recording import Recordings, layout_of
-from zellige.graph.aten.windows import is_faster_in_torch
+from zellige.graph.aten.rehearsal import scalar_constant
 from zellige.graph.nodes import Expr, SeqExpr, Var
 from zellige.graph.ops.registry import op_name
 from zellige.graph.types import TensorStructInfo

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from zellige.errors import DTypeError
 from zellige.graph.aten.program import UNDECLARED_WRITERS, dense_order
-from zellige.graph.lowering.overlaps import Writable
+from zellige.graph.lowering.arguments import Writable
 from zellige.torch_backend import attention, checkpoints, flex  # noqa: F401
 from zellige.torch_backend.unused import differentiated_results
 

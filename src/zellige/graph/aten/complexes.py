@@ -3,8 +3,6 @@
 Each becomes `view_as_complex` of its parts, which nothing needs once `view_as_real` has undone it.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -4,8 +4,6 @@ A converter takes an `Output` and then the operator's arguments, with graph expr
 dimensions for sizes. It returns the result's elements; the importer casts and reshapes them.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 

@@ -4,8 +4,6 @@ Torch has most of them. It has none for the fused operators that `nn.Transformer
 `nn.MultiheadAttention` call when no gradients are needed.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

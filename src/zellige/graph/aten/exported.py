@@ -1,7 +1,5 @@
 """`from_exported_program`: what `torch.export` gives, as a module."""
 
-from __future__ import annotations
-
 import warnings
 from typing import Any
 

@@ -4,8 +4,6 @@ A condition becomes a slack: a dimension that is negative just where the conditi
 most guards as Python text, which is all that a saved program has of them. It is read, never run.
 """
 
-from __future__ import annotations
-
 import ast
 import functools
 import math

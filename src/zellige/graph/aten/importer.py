@@ -13,16 +13,17 @@ from torch.fx.experimental.symbolic_shapes import is_nested_int
 from zellige import dtypes
 from zellige.errors import ZelligeError
 from zellige.graph import dims, walk
-from zellige.graph.aten import attention, pointwise, products, reductions, scatters, windows  # noqa: F401
+from zellige.graph import ops as R
+from zellige.graph.aten import attention, pointwise, products, reductions, scatters  # noqa: F401
 from zellige.graph.aten.conversions import CONVERTERS, Output, Unsupported, conformed, dtype_name, require
 from zellige.graph.aten.decompositions import decompositions_of
-from zellige.graph.aten.numbers import float_tensor
 from zellige.graph.aten.program import SYMBOLIC, Node, Program, Value, map_leaves, size_key
 from zellige.graph.aten.recording import Recordings
 from zellige.graph.aten.rehearsal import objection_to
 from zellige.graph.builder import Blocks
 from zellige.graph.dims import Dim, Symbol
 from zellige.graph.nodes import DataflowVar, Expr, SeqExpr, Tuple, Var
+from zellige.graph.ops.composing import cast
 from zellige.graph.ops.rules import Mismatch
 from zellige.graph.types import TensorStructInfo
 
@@ -31,6 +32,7 @@ _DTYPES = frozenset(
     | {torch.float8_e4m3fn, torch.float16, torch.bfloat16, torch.float32, torch.float64}
 )
 _DEEPEST_DECOMPOSITION = 6
+_OF_FLOATS = dict(Add=R.add, Mul=R.multiply, FloatPow=R.power, FloatTrueDiv=R.divide, IntTrueDiv=R.divide)
 EXPANDERS: dict[Any, Callable[[Importer, Node], Sequence[Any]]] = {}
 """Converters of operators from outside ATen. They fetch the operands that they need."""
 
@@ -66,16 +68,19 @@ class Sizes:
                 self.symbols[symbol] = _symbol(str(symbol), min(int(least), 1))
                 self.usual[self.symbols[symbol]] = size.node.hint or 0
 
-    def number(self, size: torch.SymFloat) -> Expr:
-        return float_tensor(size.node.expr, self._convert)
+    def number(self, expr: Any) -> Expr:
+        """A SymPy expression such as `1 / sqrt(n)` as a tensor of rank 0."""
+        if expr.is_Number or expr.is_integer:
+            return cast(float(expr) if expr.is_Number else self._convert(expr), "float64")
+        if (kind := type(expr).__name__) in ("ToFloat", "OpaqueUnaryFn_sqrt"):
+            return self.number(*expr.args) if kind == "ToFloat" else R.sqrt(self.number(*expr.args))
+        require(kind in _OF_FLOATS, "a number is known only at run time")
+        return functools.reduce(_OF_FLOATS[kind], map(self.number, expr.args))
 
     def dim(self, size: Any) -> Dim:
-        expr = size_key(size)
-        if type(expr) is int:
-            return expr
-        if expr not in self._known:
+        if type(expr := size_key(size)) is not int and expr not in self._known:
             self._known[expr] = dims.as_dim(self._convert(expr))
-        return self._known[expr]
+        return expr if type(expr) is int else self._known[expr]
 
     def _convert(self, expr: Any) -> Dim:
         if expr.is_Integer:
@@ -148,7 +153,7 @@ class Importer:
         if isinstance(leaf, torch.SymFloat) and leaf.node.expr.is_Number:
             return float(leaf.node.expr)
         if isinstance(leaf, torch.SymFloat) and is_pointwise:
-            return self.sizes.number(leaf)
+            return self.sizes.number(leaf.node.expr)
         if isinstance(leaf, SYMBOLIC):
             require(isinstance(leaf, torch.SymInt), "a number is known only at run time")
             return self.sizes.dim(leaf)

@@ -1,7 +1,5 @@
 """Converters of the operators that make tensors, or move their elements."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Sequence
@@ -13,7 +11,7 @@ from zellige.graph.aten import conversions
 from zellige.graph.aten.conversions import Output, cast, converts, require, reshape, shape_of, window
 from zellige.graph.dims import Dim
 from zellige.graph.nodes import Expr
-from zellige.graph.ops.composing import join, padded, positions
+from zellige.graph.ops.composing import flattened, join, padded, positions
 from zellige.graph.ops.indexing import linear_index
 
 converts("view", "_unsafe_view", "_reshape_alias", "view_copy")(lambda target, x, *sizes: x)
@@ -123,7 +121,7 @@ converts("repeat")(lambda target, x, counts: R.tile(x, counts))
 
 @converts("roll")
 def _roll(target: Output, x: Expr, shifts: Sequence[Dim], axes: Sequence[int] = ()) -> Expr:
-    x = x if axes else reshape(x, [dims.product(target.shape)])
+    x = x if axes else flattened(x)
     for shift, axis in zip(shifts, axes or [0], strict=True):
         length = shape_of(x)[axis]
         moved = dims.as_dim(shift % length)

@@ -1,7 +1,5 @@
 """Converters of the operators that work element by element, with torch's rules of promotion."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any

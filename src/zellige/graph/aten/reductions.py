@@ -1,7 +1,5 @@
 """Converters of reductions, and of the normalisations that are made of them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,10 +1,8 @@
-"""Whether torch's own kernel takes a call's dtypes and options. Fake tensors let much pass that it rejects.
+"""Torch's own kernels, run while compiling: to try a call's dtypes and options, and to fold single numbers.
 
-The kernel is tried once, while compiling, on tensors of zeros: tiny ones on the CPU, and only if those
-fail, which the shrinking may have caused, ones of the real sizes. Its results are not used.
+Fake tensors let much pass that a kernel rejects. So it is tried once on tensors of zeros: tiny ones on the
+CPU, and only if those fail, which the shrinking may have caused, ones of the real sizes.
 """
-
-from __future__ import annotations
 
 import functools
 import re
@@ -12,15 +10,18 @@ import warnings
 from typing import Any, NamedTuple
 
 import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 
-from zellige.graph.aten.program import SYMBOLIC, Node, Value, map_leaves
+from zellige.graph.aten.conversions import Unsupported, require
+from zellige.graph.aten.program import SYMBOLIC, Node, Value, aten, map_leaves, map_values
 from zellige.graph.dims import LARGEST_SYMBOL
 
 _TINY, _ALIGNED = 2, 16
 """Some kernels want rows of whole vectors."""
 _NOT_TRIED = ("arange", "_scaled_dot_product")
 """A range cannot be made tiny, and torch picks a kernel for attention only after checking its arguments."""
+_DEEPEST_CONSTANT = 8
 _objections: dict[str, str | None] = {}
 
 
@@ -83,3 +84,25 @@ def objection_to(node: Node) -> str | None:
         return None
     fails_small = all(_try(node.op, _stand_ins(node, largest)) for largest in (_TINY, _ALIGNED))
     return _try(node.op, _stand_ins(node, None)) if fails_small else None
+
+
+def _constant(value: Value, depth: int) -> torch.Tensor:
+    node = value.producer
+    require(isinstance(value.example, torch.Tensor) and value.example.dim() == 0, "it is no single number")
+    require(node and node.result is value and not node.has_effects and depth < _DEEPEST_CONSTANT, "it varies")
+    assert node is not None
+    if node.op is aten.lift_fresh_copy.default and type(node.args[0].data) is torch.Tensor:
+        return node.args[0].data  # A literal. Any other captured tensor may change between calls.
+    require(node.op is aten._to_copy.default or torch.Tag.pointwise in node.op.tags, "it varies")
+    require(not any(isinstance(argument, SYMBOLIC) for argument in node.args), "it follows from a size")
+    args, kwargs = map_values((node.args, node.kwargs), lambda operand: _constant(operand, depth + 1))
+    return node.op(*args, **kwargs)
+
+
+def scalar_constant(value: Value) -> Any:
+    """The number in a tensor such as `torch.tensor(64.0).sqrt()`, or None."""
+    try:
+        with unset_fake_temporarily():  # AOTAutograd calls its compilers in a fake mode.
+            return _constant(value, 0).item() if value.producer else None
+    except Unsupported:
+        return None

@@ -1,10 +1,7 @@
 """Converters of the operators that put or add elements where indices say, and of histograms."""
 
-from __future__ import annotations
-
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,6 +12,7 @@ from zellige.graph.aten import conversions as C
 from zellige.graph.aten.conversions import Output, cast, converts, dtype_of, require, reshape, shape_of
 from zellige.graph.aten.movement import around, checked
 from zellige.graph.dims import Dim
+from zellige.graph.lowering.tensors import dense_strides
 from zellige.graph.nodes import Expr
 from zellige.graph.ops.composing import positions, wide
 from zellige.graph.ops.indexing import add_rows, combine_rows, linear_index
@@ -25,10 +23,6 @@ _MOST_COMPARISONS = 2**16
 
 def require_any_order() -> None:
     require(not torch.are_deterministic_algorithms_enabled(), "equal indices must give one result")
-
-
-def _dense_strides(shape: Sequence[Dim]) -> list[Dim]:
-    return [dims.product(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 def _spread(shared: Any, shape: Any, given: dict[int, Expr], values: Expr, is_put: bool) -> tuple[Any, ...]:
@@ -72,9 +66,9 @@ def _added(target: Output, table: Expr, places: Expr, rows: Expr, may_vary: bool
 
 @converts("embedding_dense_backward")
 def _embedding_gradient(
-    target: Output, rows: Expr, indices: Expr, length: Dim, padding: Dim, is_scaled: bool
+    target: Output, rows: Expr, indices: Expr, length: Dim, padding: Dim, scales: bool
 ) -> Expr:
-    require(not is_scaled and 0 not in target.shape, "it divides by counts, or is empty")
+    require(not scales and 0 not in target.shape, "it divides by counts, or is empty")
     places = checked(indices, length)
     if padding != -1:
         is_padding = R.expand_dims(R.equal(places, cast(padding, "int64")), -1)
@@ -94,7 +88,7 @@ def _put(target: Output, x: Expr, given: dict[int, Expr], values: Expr, is_put: 
     require(0 not in shape, "it is empty")
     if not adds:
         require_any_order()
-        values, *places = placed(target.shared, shape, _dense_strides(shape), given, values, is_put)
+        values, *places = placed(target.shared, shape, dense_strides(shape), given, values, is_put)
         return R.update(x, values, 0, *places)
     chosen, before, after, values = _spread(target.shared, shape, given, values, is_put)
     order, rank, lengths = [*given, *before, *after], len(shape_of(values)), [shape[a] for a in given]
@@ -137,7 +131,7 @@ def _index_fill(target: Output, x: Expr, dim: int, index: Expr, value: Any) -> E
 def _scatter(target: Output, x: Expr, dim: int, index: Expr, source: Any) -> Expr:
     shape, own, dim = target.shape, shape_of(index), dim % len(target.shape)
     require(len(own) == len(shape) and 0 not in shape, "it is empty, or its indices have another rank")
-    chosen, values, strides = checked(index, shape[dim]), cast(source, target.dtype), _dense_strides(shape)
+    chosen, values, strides = checked(index, shape[dim]), cast(source, target.dtype), dense_strides(shape)
     for axis, extent in enumerate(own):
         limits = (*shape_of(values)[axis : axis + 1], *[shape[axis]] * (axis != dim))
         require(all(dims.bounds(n - extent)[0] >= 0 for n in limits), "it may have too many indices")

@@ -3,8 +3,6 @@
 In `y = linear(x); y += bias`, `y` is a view of a matrix that nothing reads again, so `add_` becomes `add`.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

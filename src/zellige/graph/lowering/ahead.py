@@ -4,8 +4,6 @@ A plan's kernels are right for any sizes, which only choose their tiles. So thos
 each symbol serve a whole range: other sizes round up to the next mark.
 """
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import weakref

@@ -1,9 +1,7 @@
 """The door of a built or loaded graph: which arrays come in, and what torch is told about the results."""
 
-from __future__ import annotations
-
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +11,7 @@ from torch.autograd import forward_ad
 
 from zellige.errors import ArgumentError, DTypeError
 from zellige.graph.arrays import NDArray, map_arrays, to_numpy, to_torch
-from zellige.graph.lowering.overlaps import Writable
+from zellige.graph.lowering.launches import remember
 from zellige.runtime import autograd
 from zellige.runtime.arrays import refuse_other_meanings
 
@@ -96,6 +94,40 @@ def call(run: Run, args: Sequence[Any]) -> Any:
     return run(values, device)
 
 
+def _span(x: torch.Tensor) -> range:
+    """The addresses from its first byte to its last."""
+    last = sum((extent - 1) * stride for extent, stride in zip(x.shape, x.stride(), strict=True))
+    return range(x.data_ptr(), x.data_ptr() + (last + 1) * x.element_size() * (x.numel() > 0))
+
+
+class Writable:
+    """Tests whether the tensors at the `written` positions overlap no other, and torch would write them.
+
+    A graph takes each of its arguments to be memory of its own.
+    """
+
+    def __init__(self, written: Collection[int]) -> None:
+        self._written, self._verdicts = written, dict[Any, bool]()
+
+    def __call__(self, tensors: Sequence[torch.Tensor], layouts: Hashable) -> bool:
+        """`layouts` must differ wherever the shapes or the strides do."""
+        if not torch.is_inference_mode_enabled() and any(tensors[n].is_inference() for n in self._written):
+            return False
+        key = layouts, *map(torch.Tensor.data_ptr, tensors)
+        verdict = self._verdicts.get(key)
+        return remember(self._verdicts, key, self._are_apart(tensors)) if verdict is None else verdict
+
+    def _are_apart(self, tensors: Sequence[torch.Tensor]) -> bool:
+        end_of_any = end_of_written = 0
+        spans = ((span.start, span.stop, n) for n, span in enumerate(map(_span, tensors)) if span)
+        for start, stop, position in sorted(spans):
+            is_written = position in self._written
+            if start < (end_of_any if is_written else end_of_written):
+                return False
+            end_of_any, end_of_written = max(end_of_any, stop), stop if is_written else end_of_written
+        return True
+
+
 def _call_writing(run: Run, writes: Mapping[int, int], writable: Writable, args: Sequence[Any]) -> Any:
     if not all(isinstance(arg, torch.Tensor) for arg in args) or len(args) <= max(writes.values()):
         raise ArgumentError("a graph that writes to its arguments takes a torch tensor for each parameter")
@@ -110,9 +142,7 @@ def _call_writing(run: Run, writes: Mapping[int, int], writable: Writable, args:
     found = call(run_apart, args)
     results = list(found) if isinstance(found, tuple) else [found]
     for position, source in writes.items():
-        if (
-            results[position].data_ptr() != args[source].data_ptr()
-        ):  # It was given a copy, or has control flow.
+        if results[position].data_ptr() != args[source].data_ptr():  # It had a copy, or has control flow.
             args[source].copy_(results[position].detach())
         results[position] = args[source]
     return tuple(results) if isinstance(found, tuple) else results[0]

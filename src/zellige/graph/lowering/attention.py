@@ -1,16 +1,13 @@
 """The grids of an attention formula. Its terms become the functions of a `Scoring`."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import zellige.language as T
 from zellige.graph import dims
-from zellige.graph.dims import Dim
 from zellige.graph.lowering.formulas import ROW, Formula
-from zellige.graph.ops.scored import LISTED, PARTIAL, SCORING
+from zellige.graph.ops.attention import LISTED, PARTIAL, SCORING
 from zellige.templates.attention import attend
 from zellige.templates.attention_gradient import Forward, differentiate
 from zellige.templates.attention_schedules import padded
@@ -43,9 +40,9 @@ def _symbols_under(formula: Formula, numbers: Sequence[int]) -> Iterator[dims.Sy
 
 
 def grids(
-    formula: Formula, arrays: Sequence[Any], tiles: Any, size: Callable[[Dim], Any], term: Callable[..., Any]
+    formula: Formula, arrays: Sequence[Any], tiles: Any, size: Callable[[Any], Any], term: Callable[..., Any]
 ) -> list[Grid]:
-    """`term(number, score, *place)` gives a term's value."""
+    """`size(dim)` gives a dimension's value, and `term(number, score, *place)` a term's."""
     anchor, (q, k, v) = formula.anchor, arrays[:3]
     terms = dict(zip((role for role in anchor.roles if role in SCORING), formula.stores, strict=True))
     given = dict(zip((role for role in anchor.roles if role not in SCORING), arrays[3:], strict=False))
@@ -60,9 +57,8 @@ def grids(
         visible, differs = rules["visible"], [not isinstance(n, int) or n > 1 for n in blocks.shape[:2]]
 
         def state(number: Any, head: Any, query: Any, key: Any) -> Any:
-            return blocks[
-                number * differs[0], head * differs[1], query // anchor.block[0], key // anchor.block[1]
-            ]
+            row, column = query // anchor.block[0], key // anchor.block[1]
+            return blocks[number * differs[0], head * differs[1], row, column]
 
         def is_seen(*at: Any) -> Any:
             """In integers, since `or` and `and` would become a branch for each score."""
@@ -81,6 +77,5 @@ def grids(
     if "result" not in given:
         return attend(q, k, v, arrays[-3], tiles, lse=arrays[-2], remainder=arrays[-1], **rules)
     tensors = Forward(q, k, v, given["result"], given["lse"], given.get("remainder"))
-    return differentiate(
-        tensors, Forward(*(*arrays[-3:], given["result_grad"], given.get("lse_grad"))), tiles, **rules
-    )
+    gradients = Forward(*(*arrays[-3:], given["result_grad"], given.get("lse_grad")))
+    return differentiate(tensors, gradients, tiles, **rules)

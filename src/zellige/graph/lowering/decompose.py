@@ -1,7 +1,5 @@
 """A function as primitives, by each operator's `lower`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from zellige import dtypes

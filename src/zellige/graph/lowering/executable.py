@@ -10,7 +10,6 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -26,9 +25,8 @@ from zellige.graph.dims import Symbol
 from zellige.graph.errors import GraphError
 from zellige.graph.lowering import arguments, specialise
 from zellige.graph.lowering.folding import fold_constants
-from zellige.graph.lowering.launches import Launches
+from zellige.graph.lowering.launches import Condition, Launches, Routine, equal, remember
 from zellige.graph.lowering.plan import Placement, Plan
-from zellige.graph.lowering.routines import Condition, Routine, equal, remember
 from zellige.graph.module import IRModule, as_module, entry_of
 from zellige.graph.nodes import Binding, Constant, Expr, Function, GlobalVar, SeqExpr, Tuple, Var
 from zellige.graph.rewrite.driver import normalised
@@ -36,6 +34,8 @@ from zellige.graph.rewrite.driver import normalised
 _ONLY_TENSORS = frozenset({torch.Tensor})
 
 Rules = Callable[[Function], Function]
+_Scope = Function | SeqExpr
+_Writes = Mapping[int, Var]
 
 
 def _signature(value: Any) -> Any:
@@ -45,14 +45,12 @@ def _signature(value: Any) -> Any:
     return (value.shape, value.dtype) if is_array(value) else (type(value), value)
 
 
-def _arrays_in(values: Sequence[Any]) -> list[Any]:
-    found = []
+def _arrays_in(values: Sequence[Any]) -> Iterator[Any]:
     for value in values:
         if type(value) is torch.Tensor or is_array(value):
-            found.append(value)
+            yield value
         elif type(value) is tuple or type(value) is list:
-            found += _arrays_in(value)
-    return found
+            yield from _arrays_in(value)
 
 
 def writes_of(function: Function) -> dict[int, int]:
@@ -61,9 +59,7 @@ def writes_of(function: Function) -> dict[int, int]:
         return {}
     params = [param.struct_info for param in function.params]
     results = getattr(function.ret_struct_info, "fields", [function.ret_struct_info])
-    if not all(
-        isinstance(each, types.TensorStructInfo) and each.dims is not None for each in (*params, *results)
-    ):
+    if not all(isinstance(x, types.TensorStructInfo) and x.dims is not None for x in (*params, *results)):
         raise GraphError(
             "with inplace_indices, each parameter and result must be a tensor of a declared shape"
         )
@@ -72,9 +68,8 @@ def writes_of(function: Function) -> dict[int, int]:
     writes = {position: source for position, source in enumerate(given) if source != -1}
     for position, source in writes.items():
         if source not in range(len(params)) or params[source] != results[position] or given.count(source) > 1:
-            raise GraphError(
-                f"inplace_indices must give result {position} its own parameter of type {results[position]}"
-            )
+            wanted = f"its own parameter of type {results[position]}"
+            raise GraphError(f"inplace_indices must give result {position} {wanted}")
     return writes
 
 
@@ -99,20 +94,18 @@ class Segment:
     def __init__(
         self,
         owner: Executable,
-        bindings: Sequence[Binding],
-        outputs: Sequence[Var],
+        bindings: list[Binding],
+        outputs: list[Var],
         known: set[Symbol],
-        writes: Mapping[int, Var],
-    ):
+        writes: _Writes,
+    ) -> None:
         self.owner, self.bindings, self.outputs = owner, bindings, outputs
         bound = {binding.var for binding in bindings}
         self.inputs = list(dict.fromkeys(v for b in bindings for v in walk.reads(b.value) if v not in bound))
         self.inputs += (var for var in writes.values() if var not in self.inputs)
         self.writes = {position: self.inputs.index(var) for position, var in writes.items()}
         used = [symbol for var in self.inputs for symbol in types.symbols_in(var.struct_info)]
-        used += (
-            s for binding in bindings for node in walk.descendants(binding) for s in walk.symbols_used(node)
-        )
+        used += (symbol for binding in bindings for symbol in walk.symbols_below(binding))
         self.symbols = [symbol for symbol in dict.fromkeys(used) if symbol in known]
         self._for_sizes: dict[Any, Version] = {}
         self.generals: dict[bool, Version | None] = {}
@@ -133,9 +126,8 @@ class Segment:
         function = fold_constants(source.function)
         if (rewritten := self.owner.rules(function)) is not function:
             if not isinstance(rewritten, Function):
-                raise GraphError(
-                    f"`rules` must map a function to a function, not to {type(rewritten).__name__}"
-                )
+                found = type(rewritten).__name__
+                raise GraphError(f"`rules` must map a function to a function, not to {found}")
             again = specialise.specialise_again(self.owner.module, rewritten)
             function = fold_constants(again.function)
             source = source._replace(assumed=[*source.assumed, *again.assumed])
@@ -148,7 +140,7 @@ class Segment:
         return Version(source, plan, doubtful, plan.routine(conditions, self.owner.cuda_graphs))
 
     def prepare(
-        self, sizes: dict[Symbol, int], values: Sequence[Any], placement: Placement
+        self, sizes: dict[Symbol, int], values: Any, placement: Placement
     ) -> tuple[Version, Launches]:
         numbers, general = tuple(sizes.values()), self.general_for(is_cpu := placement.is_cpu)
         key = is_cpu, numbers, None if general else _signature(values)
@@ -166,16 +158,11 @@ class Segment:
         values = [environment[var] for var in self.inputs]
         sizes = {symbol: environment[symbol] for symbol in self.symbols}
         version, launches = self.prepare(sizes, values, runner.placement)
-        tensors = iter(launches(_arrays_in(values)))
+        tensors = iter(launches([*_arrays_in(values)]))
         for var, result in zip(self.outputs, version.source.results, strict=True):
             environment[var] = runner.assemble(result, tensors, environment)
         for symbol, dim in version.source.symbols.items():
             environment[symbol] = dims.substitute(dim, sizes)
-
-
-class _Body(NamedTuple):
-    steps: Sequence[Segment | Binding]
-    result: Expr
 
 
 class _Runner(Interpreter):
@@ -203,8 +190,7 @@ class _Runner(Interpreter):
 
     def enter(self, function: Function, args: Sequence[Any], environment: Environment) -> None:
         if environment or not _ONLY_TENSORS.issuperset(map(type, args)):
-            super().enter(function, args, environment)
-            return
+            return super().enter(function, args, environment)
         key = function, _signature(args)
         if (sizes := self._entries.get(key)) is None:
             super().enter(function, args, environment)
@@ -233,16 +219,16 @@ class Executable:
     def __init__(self, module: IRModule, target: object, rules: Rules, cuda_graphs: bool) -> None:
         check_well_formed(module := module.map_functions(normalised))
         self.module, self.rules, self.cuda_graphs = module, rules, cuda_graphs
-        self.bodies: dict[SeqExpr, _Body] = {}
+        self.bodies: dict[SeqExpr, tuple[Sequence[Segment | Binding], Expr]] = {}
+        """The steps and the result of each."""
         self._target = targets.parse(target)
         self.expects_cpu = str(self._target or targets.for_device(targets.default_device())).startswith("cpu")
         self._runners: dict[Any, _Runner] = {}
         self._segments: dict[str, list[Segment]] = {}
         self._called = {n for _, f in module.items() for n in walk.descendants(f) if isinstance(n, GlobalVar)}
         for name, function in module.items():
-            if isinstance(function, Function) and (
-                "global_symbol" in function.attrs or module.get_global_var(name) not in self._called
-            ):
+            is_called = module.get_global_var(name) in self._called
+            if isinstance(function, Function) and ("global_symbol" in function.attrs or not is_called):
                 self._plan_function(name)
         if self._target is not None and (self._target.device_type == "cpu" or targets.gpu_count()):
             placement = self._runner(None).placement
@@ -263,52 +249,38 @@ class Executable:
             self._plan_scope(function, set(), self._segments.setdefault(name, []), writes)
         return self._segments[name]
 
-    def _plan_scope(
-        self,
-        scope: Function | SeqExpr,
-        outer: set[Symbol],
-        segments: list[Segment],
-        writes: Mapping[int, Var] = MappingProxyType({}),
-    ) -> None:
-        known = outer | {
-            s for param in getattr(scope, "params", ()) for s in types.bare_symbols(param.struct_info)
-        }
-        sequence = scope.body if isinstance(scope, Function) else scope
+    def _plan_scope(self, scope: _Scope, outer: set[Symbol], found: list[Segment], writes: _Writes) -> None:
+        params, sequence = (scope.params, scope.body) if isinstance(scope, Function) else ((), scope)
+        known = outer | {symbol for param in params for symbol in types.bare_symbols(param.struct_info)}
         bindings, result = sequence.bindings, sequence.body
         last = nodes.VarBinding(Var("result", result.struct_info), result)
         bound = {binding.var for binding in bindings}
         needs_copies = any(isinstance(x, Var | Constant) and x not in bound for x in walk.descendants(result))
+        can_be_lowered = functools.partial(specialise.can_be_lowered, module=self.module)
         if specialise.is_data(result.struct_info) and (
-            needs_copies or not bindings or specialise.can_be_lowered(bindings[-1], self.module)
+            needs_copies or all(map(can_be_lowered, bindings[-1:]))
         ):
             bindings, result = [*bindings, last], last.var
-        runs = [
-            (key, list(run))
-            for key, run in itertools.groupby(bindings, lambda b: specialise.can_be_lowered(b, self.module))
-        ]
-        last_reader = {
-            var: number for number, (_, run) in enumerate(runs) for b in run for var in walk.reads(b.value)
-        }
+        runs = [(key, list(run)) for key, run in itertools.groupby(bindings, can_be_lowered)]
+        last_reader = {var: n for n, (_, run) in enumerate(runs) for b in run for var in walk.reads(b.value)}
         last_reader.update(dict.fromkeys(walk.reads(result), len(runs)))
         steps: list[Segment | Binding] = []
         for number, (is_lowered, run) in enumerate(runs):
             if is_lowered:
                 outputs = [b.var for b in run if last_reader.get(b.var, 0) > number]
-                segments.append(Segment(self, run, outputs, known, writes if len(runs) == 1 else {}))
-            steps += segments[-1:] if is_lowered else run
+                found.append(Segment(self, run, outputs, known, writes if len(runs) == 1 else {}))
+            steps += found[-1:] if is_lowered else run
             for binding in run:
                 if isinstance(binding, nodes.MatchCast):
                     known = known | set(types.bare_symbols(binding.struct_info))
                 if not is_lowered:
-                    self._plan_callees(binding.value, known, segments)
-        self.bodies[sequence] = _Body(steps, result)
+                    self._plan_callees(binding.value, known, found)
+        self.bodies[sequence] = steps, result
 
     def _plan_callees(self, value: Any, known: set[Symbol], segments: list[Segment]) -> None:
-        if isinstance(value, Function):
-            self._plan_scope(value, known, segments)
-        elif hasattr(value, "true_branch"):
-            self._plan_scope(value.true_branch, known, segments)
-            self._plan_scope(value.false_branch, known, segments)
+        if isinstance(value, Function | nodes.If):
+            for scope in (value.true_branch, value.false_branch) if isinstance(value, nodes.If) else [value]:
+                self._plan_scope(scope, known, segments, {})
         else:
             for node in walk.descendants(value):
                 if isinstance(node, GlobalVar) and isinstance(self.module[node], Function):
@@ -320,18 +292,12 @@ class Executable:
             if device is None:
                 found = targets.default_device(self._target)
                 device = torch.device("cuda", found.ordinal) if found.type == "cuda" else torch.device("cpu")
-            if device.type not in ("cpu", "cuda") or (
-                self._target and self._target.device_type != device.type
-            ):
-                wanted = self._target.device_type if self._target else "cpu or cuda"
-                raise ArgumentError(f"expected tensors on {wanted}, got tensors on {device}")
-            target = str(self._target or targets.default_target(device.type))
-            same = (
-                r
-                for r in self._runners.values()
-                if (r.placement.target, r.placement.device) == (target, device)
-            )
-            runner = self._runners[key] = next(same, None) or _Runner(self, Placement(target, device))
+            wanted = [self._target.device_type] if self._target else ["cpu", "cuda"]
+            if device.type not in wanted or device.type not in ("cpu", "cuda"):
+                raise ArgumentError(f"expected tensors on {' or '.join(wanted)}, got tensors on {device}")
+            place = str(self._target or targets.default_target(device.type)), device
+            same = (r for r in self._runners.values() if (r.placement.target, r.placement.device) == place)
+            runner = self._runners[key] = next(same, None) or _Runner(self, Placement(*place))
         return runner
 
     def _door(self, name: str) -> Callable[[Sequence[Any]], Any]:
@@ -375,9 +341,8 @@ class Executable:
 
     def fused_groups(self, name: str | None = None) -> list[tuple[Function, list[tuple[str, Sequence[Var]]]]]:
         """Each run of operators after the rules, with its kernels' names and variables."""
-        return [
-            (p.function, [(step.name, step.variables) for step in p.steps]) for p in self._plans(name) if p
-        ]
+        plans = filter(None, self._plans(name))
+        return [(plan.function, [(step.name, step.variables) for step in plan.steps]) for plan in plans]
 
     def _repr_svg_(self) -> str | None:
         from zellige.graph.drawing import notebook_svg

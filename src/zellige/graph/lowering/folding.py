@@ -1,7 +1,5 @@
 """Operators on constants, computed while the graph is built."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from typing import Any
@@ -11,7 +9,7 @@ import numpy as np
 from zellige.errors import ArgumentError
 from zellige.graph import walk
 from zellige.graph.module import IRModule
-from zellige.graph.nodes import Binding, Call, Constant, Function, SeqExpr, Tuple, TupleGetItem, Var
+from zellige.graph.nodes import Call, Constant, Function, SeqExpr, Tuple, TupleGetItem, Var
 from zellige.graph.reference import Reference
 from zellige.graph.rewrite.cleanup import drop_unused
 
@@ -22,9 +20,7 @@ def _is_worth_folding(call: Call, known: dict[Var, Any]) -> bool:
     if call.op.reference is None or any(True for node in (call, *parts) for _ in walk.symbols_used(node)):
         return False
     operands = [
-        node.array if isinstance(node, Constant) else known[node]
-        for node in parts
-        if isinstance(node, Constant | Var)
+        x.array if isinstance(x, Constant) else known[x] for x in parts if isinstance(x, Constant | Var)
     ]
     results = getattr(call.struct_info, "fields", [call.struct_info])
     return sum(math.prod(each.dims) for each in results) <= max(sum(map(_count, operands)), 1)
@@ -39,14 +35,12 @@ def fold_constants(function: Function) -> Function:
     reference, known, folded = Reference(IRModule()), dict[Var, Any](), dict[Var, Constant]()
     blocks = []
     for block in function.body.blocks:
-        kept: list[Binding] = []
+        kept = []
         for binding in block.bindings:
             var, value = binding.var, binding.value
             is_known = all(each in known for each in walk.reads(value))
-            if is_known and (
-                isinstance(value, Tuple | TupleGetItem)
-                or (isinstance(value, Call) and _is_worth_folding(value, known))
-            ):
+            is_cheap = is_known and isinstance(value, Call) and _is_worth_folding(value, known)
+            if is_cheap or (is_known and isinstance(value, Tuple | TupleGetItem)):
                 # An index out of range is an error only if it is reached, which a branch may never be.
                 with contextlib.suppress(ArgumentError):
                     known[var] = reference.value(value, known)

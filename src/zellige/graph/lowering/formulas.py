@@ -1,8 +1,6 @@
 """A group as plain data. Equal `Formula`s share one compiled kernel, as equal layers of a model do."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from zellige.errors import UnsupportedError
@@ -11,7 +9,7 @@ from zellige.graph.dims import Dim, Symbol
 from zellige.graph.lowering import tensors as t
 from zellige.graph.lowering.fusion import Group
 from zellige.graph.lowering.tensors import Tensor, Window
-from zellige.graph.ops.scored import SCORING
+from zellige.graph.ops.attention import SCORING
 from zellige.graph.types import Dims
 
 ROW = Symbol("row", most=2**62)
@@ -49,19 +47,6 @@ class Product(NamedTuple):
     routing: str
 
 
-class Attention(NamedTuple):
-    """As `tensors.Attention`. `stores` has a term, at `place`, for each role that scores."""
-
-    scale: float
-    diagonal: Dim | None
-    masked_is_nan: bool
-    place: Dims
-    roles: tuple[str, ...]
-    block: tuple[int, ...]
-    in_order: bool
-    has_statistics: bool
-
-
 class Scatter(NamedTuple):
     """An element goes to `place` in a flat array, moved by a stride for each of the terms `indices`."""
 
@@ -91,11 +76,16 @@ class Formula(NamedTuple):
     terms: tuple[Term, ...]
     stores: tuple[int, ...]
     anchor: Any = None
-    """The `Product` or the `Attention` of those two kinds, or a pointwise kernel's `Scatter`, if any."""
+    """The `Product` or the `Attending` of those two kinds, or a pointwise kernel's `Scatter`, if any."""
     settled: tuple[int, ...] | None = None
     """If it starts early, the arrays that it may read before it waits for the kernels before it."""
     borrowed: int = 0
     """Where its terms count one more array: the result of the formula before it in its launch."""
+
+    @property
+    def depth(self) -> Dim:
+        """The length of a product's sums."""
+        return self.arrays[0].shape[-2 if self.anchor.transpose_a else -1]
 
     @property
     def tallied_rows(self) -> Any:
@@ -106,6 +96,16 @@ class Formula(NamedTuple):
     def domain(self) -> Dims:
         """The one or two axes that a pointwise kernel's tiles divide."""
         return _matrix_of(self.extents) if self.anchor else self.arrays[-1].shape
+
+
+class Step(NamedTuple):
+    """One kernel. `formula` is None for a user's own. `variables` are the graph's values that it computes."""
+
+    name: str
+    formula: Formula | None
+    operands: Sequence[Window]
+    variables: Sequence[Any]
+    root: Any
 
 
 def _matrix_of(extents: Dims) -> Dims:
@@ -214,16 +214,12 @@ def write(group: Group, is_flat: bool = False) -> tuple[Formula, list[Window]]:
     """The formula of a group, and the operands for its arrays."""
     writer, root, anchor = _Writer(group, is_flat), group.root, group.anchor
     extents, rows = group.extents, dims.product(group.extents[:-1])
-    attr: Product | Attention | Scatter | None = None
+    attr: Product | t.Attending | Scatter | None = None
     if isinstance(anchor, t.Attention):
-        given = zip(anchor.roles, anchor.inputs[3:], strict=True)
+        given = zip(anchor.how.roles, anchor.inputs[3:], strict=True)
         stores = [writer.term(x, group.index) for role, x in given if role in SCORING]
-        kind, outputs = (
-            "attention",
-            [t.strided(x) or Window.dense(x) for x in anchor.results] or [Window.dense(root)],
-        )
-        rare = anchor.roles, anchor.block, anchor.in_order, bool(anchor.results)
-        attr = Attention(anchor.scale, anchor.diagonal, anchor.masked_is_nan, group.index, *rare)
+        outputs = [t.strided(x) or Window.dense(x) for x in anchor.results] or [Window.dense(root)]
+        kind, attr = "attention", anchor.how._replace(place=group.index, has_statistics=bool(anchor.results))
     else:
         stored, offset = (root.inputs[1], root.offset) if isinstance(root, t.Update) else (root, 0)
         stores = [writer.term(*output) for output in (*group.side_outputs, (stored, group.index))]
@@ -242,11 +238,9 @@ def write(group: Group, is_flat: bool = False) -> tuple[Formula, list[Window]]:
             attr, shape = Scatter(writer.flat, (), ()), (root.size,)
         elif writer.reads_in_order and not is_flat:
             return write(group, is_flat=True)
-        written = [*(x for x, _ in group.side_outputs), root]
-        outputs = [
-            Window.dense(x, (rows,) if group.is_rowwise and x.size == rows else shape) for x in written
-        ]
-        outputs[:0] = (Window.dense(x, (x.size // shape[-1], shape[-1])) for x, _ in group.tallies)
+        outputs = [Window.dense(x, (x.size // shape[-1], shape[-1])) for x, _ in group.tallies]
+        for x, _ in (*group.side_outputs, (root, None)):
+            outputs.append(Window.dense(x, (rows,) if group.is_rowwise and x.size == rows else shape))
         outputs[-1] = outputs[-1]._replace(offset=offset)
     operands = writer.operands + outputs
     arrays = tuple(Array(each.shape, each.strides, each.base.dtype) for each in operands)

@@ -11,18 +11,18 @@ Groups run in the order of their roots, so they form no cycle.
 from __future__ import annotations
 
 import itertools
+import math
 import warnings
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 
 from zellige.errors import ZelligeWarning
 from zellige.graph import dims
-from zellige.graph.dims import Dim
 from zellige.graph.lowering import tensors as t
 from zellige.graph.lowering.overwrites import overwriters
 from zellige.graph.lowering.tensors import Tensor, Window
+from zellige.graph.ops.attention import SCORING
 from zellige.graph.ops.elementwise import SCALARS
-from zellige.graph.ops.scored import SCORING
 from zellige.graph.types import Dims
 
 LONGEST_HELD_ROW = 16384
@@ -33,6 +33,10 @@ _MOST_INDEX_NODES = 80
 _MOST_REPEATED_COST, _MOST_REPEATS = 6, 4
 _COSTLY, _NEVER_REPEATED = 8, 1000
 
+_ONLY_ROOTS = t.Attention, t.Update, t.Check, t.Kernel
+Read = tuple["Group", Dims]
+"""A group, and the index at which it reads some tensor."""
+
 
 class Group:
     """One kernel. It ranges over `extents` with the symbols `counters`, and stores `root` at `index`."""
@@ -42,7 +46,7 @@ class Group:
         self.extents = tuple(extent for extent in shape if extent != 1)
         self.counters = tuple(i for i in self.index if not isinstance(i, int))
         self.members: dict[Tensor, None] = {}
-        self.anchor: Tensor | None = None
+        self.anchor: Tensor | None = root if isinstance(root, _ONLY_ROOTS) else None
         """The product, attention, update, check or user's kernel that the rest is built around."""
         self.operands: list[Window] = []
         self.transposed: list[bool] = []
@@ -71,7 +75,7 @@ class Group:
             return False
         return not self.is_rowwise or (isinstance(n := self.extents[-1], int) and n <= LONGEST_HELD_ROW)
 
-    def place_of(self, guest: Group) -> dict[Dim, Dim] | None:
+    def place_of(self, guest: Group) -> dict[dims.Dim, dims.Dim] | None:
         """The guest's counters in terms of its own, if it can do the guest's work on its way."""
         if guest.anchor is not None or not self.takes_elements():
             return None
@@ -88,32 +92,28 @@ class Group:
 
     def covers(self, x: Tensor, index: Dims, axes: int) -> bool:
         """Whether `index` visits each element of `x` once, in order, as the first `axes` counters run."""
-        extents = self.extents[:axes]
-        return x.size == dims.product(extents) and t.flat_index(index, x.shape) == t.flat_index(
-            self.counters[:axes], extents
-        )
+        index_here, extents = self.counters[:axes], self.extents[:axes]
+        is_as_large = x.size == dims.product(extents)
+        return is_as_large and t.flat_index(index, x.shape) == t.flat_index(index_here, extents)
 
-    def take_rows(self, x: Tensor, index: Dims, length: Dim | None) -> bool:
+    def add_columns(self, length: dims.Dim) -> None:
+        self.extents, self.counters = (*self.extents, length), (*self.counters, t.counter("column", length))
+        self.is_rowwise = True
+
+    def take_rows(self, x: Tensor, index: Dims, length: dims.Dim | None) -> bool:
         """Become a kernel over rows of `length`, if `x` has one element for each of them."""
-        if self.anchor is not None:
-            return False
-        if (
-            self.extents
-            and length in (None, self.extents[-1])
-            and self.covers(x, index, len(self.extents) - 1)
-        ):
+        axes, is_free = len(self.extents), self.anchor is None
+        if is_free and axes and length in (None, self.extents[-1]) and self.covers(x, index, axes - 1):
             self.is_rowwise = True
-        elif length is not None and not self.is_rowwise and self.covers(x, index, len(self.extents)):
-            self.extents += (length,)
-            self.counters += (t.counter("column", length),)
-            self.is_rowwise = True
+        elif is_free and length is not None and not self.is_rowwise and self.covers(x, index, axes):
+            self.add_columns(length)
         else:
             return False
         return True
 
     def inlines(self, index: Dims) -> bool:
         """Whether this is FlexAttention, which stores nothing that has an element for each score."""
-        if not isinstance(self.anchor, t.Attention) or not self.anchor.block:
+        if not isinstance(self.anchor, t.Attention) or not self.anchor.how.block:
             return False
         return {symbol for i in index for symbol in dims.symbols(i)} >= set(self.index[2:]) - {0}
 
@@ -130,27 +130,25 @@ class Group:
 
 
 def _is_broadcast(x: Tensor) -> bool:
-    return isinstance(x, t.Affine) and any(
-        n != 1 and not any(weights[axis] for _, weights in x.axes) for axis, n in enumerate(x.shape)
-    )
+    if not isinstance(x, t.Affine):
+        return False
+    return any(n != 1 and not any(weights[axis] for _, weights in x.axes) for axis, n in enumerate(x.shape))
 
 
 def _is_residual(x: Tensor) -> bool:
     """Whether it adds a large tensor to a wider one. On a GPU a norm does that for less than an epilogue."""
     is_large = isinstance(x, t.Map) and x.function == "add" and dims.bounds(x.size)[0] >= _LARGE_PRODUCT
-    terms = [
-        each for each in x.inputs if is_large and not (_is_broadcast(each) or isinstance(each, t.Generated))
-    ]
+    terms = [y for y in x.inputs if is_large and not (_is_broadcast(y) or isinstance(y, t.Generated))]
     return len(terms) == 2 and any(getattr(t.storage_of(each), "function", "") == "astype" for each in terms)
 
 
+def _turned(items: Dims) -> Dims:
+    return *items[:-2], items[-1], items[-2]
+
+
 def _is_transposition(x: Tensor) -> bool:
-    index = t.counters(x.shape)
-    return (
-        isinstance(x, t.Affine)
-        and x.inputs[0].shape == (*x.shape[:-2], x.shape[-1], x.shape[-2])
-        and x.source_index(index) == (*index[:-2], index[-1], index[-2])
-    )
+    index, may_be = t.counters(x.shape), x.inputs and x.inputs[0].shape == _turned(x.shape)
+    return bool(may_be) and isinstance(x, t.Affine) and x.source_index(index) == _turned(index)
 
 
 def _costs(
@@ -178,16 +176,15 @@ def _costs(
 
 class _Fuser:
     def __init__(self, tensors: Sequence[Tensor], results: Sequence[Tensor], is_gpu: bool) -> None:
-        self.tensors, self.overwriters = tensors, overwriters(tensors)
-        self.reads: dict[Tensor, dict[tuple[Group, Dims], None]] = defaultdict(dict)
-        self.needed_by: dict[Tensor, float] = dict.fromkeys(map(t.storage_of, results), float("inf"))
+        self.tensors, self.overwriters, self.is_gpu = tensors, overwriters(tensors), is_gpu
+        self.reads: dict[Tensor, dict[Read, None]] = defaultdict(dict)
+        self.needed_by: dict[Tensor, float] = dict.fromkeys(map(t.storage_of, results), math.inf)
         """For each tensor that must be in memory, when the first kernel that is given it runs."""
         self.costs, self.reduced = _costs(self.tensors, self.needed_by, is_gpu)
-        self.is_gpu = is_gpu
         self.groups: list[Group] = []
 
     def require(self, operand: Window, group: Group) -> Window:
-        self.needed_by[operand.base] = min(self.needed_by.get(operand.base, float("inf")), group.root.order)
+        self.needed_by[operand.base] = min(self.needed_by.get(operand.base, math.inf), group.root.order)
         return operand
 
     def absorb(self, group: Group, x: Tensor, index: Dims) -> None:
@@ -211,10 +208,9 @@ class _Fuser:
         if operand is None and may_transpose and _is_transposition(x):
             operand, is_transposed = Window.dense(x.inputs[0]), True  # Other products may want that copy too.
         elif operand is not None and operand.strides[-1] != 1:
-            base, shape, strides, offset = operand
-            is_transposed = may_transpose and strides[-2] == 1
-            swapped = ((*each[:-2], each[-1], each[-2]) for each in (shape, strides))
-            operand = Window(base, *swapped, offset) if is_transposed else None  # type: ignore[call-arg]
+            turned = operand._replace(shape=_turned(operand.shape), strides=_turned(operand.strides))
+            is_transposed = may_transpose and turned.strides[-1] == 1
+            operand = turned if is_transposed else None
         group.operands.append(self.require(operand or Window.dense(x), group))
         group.transposed.append(is_transposed)
 
@@ -222,49 +218,38 @@ class _Fuser:
         if isinstance(x, t.Attention):
             (batch, queries, heads, _), keys = x.shape, x.inputs[1].shape[1]
             group = Group(x, (batch, heads, queries, keys))
-            for each in x.inputs[:3]:
-                self.add_operand(group, each, may_transpose=False)
-            for role, each in zip(x.roles, x.inputs[3:], strict=True):
+            for role, each in zip((*"qkv", *x.how.roles), x.inputs, strict=True):
                 if role in SCORING:
                     self.reads[each][group, group.index] = None
-                elif "result" in role:
+                elif role in (*"qkv", "result", "result_grad"):
                     self.add_operand(group, each, may_transpose=False)
                 else:
                     group.operands.append(self.require(Window.dense(each), group))
-            group.anchor = x
         elif isinstance(x, t.Kernel):
             group = Group(x, ())
-            group.anchor, group.operands = x, [self.require(Window.dense(each), group) for each in x.inputs]
+            group.operands = [self.require(Window.dense(each), group) for each in x.inputs]
         elif isinstance(x, t.Update):
             group = Group(x, x.inputs[1].shape)
-            group.anchor = x
             self.require(Window.dense(x.older), group)
             for each in x.inputs[1:]:
                 self.reads[each][group, group.index] = None
         else:
             group = Group(x, x.shape)
             if isinstance(x, t.Reduce):
-                group.extents += x.inputs[0].shape[-1:]
-                group.counters += (t.counter("column", group.extents[-1]),)
-                group.is_rowwise = True
-            group.anchor = x if isinstance(x, t.Check) else None
+                group.add_columns(x.inputs[0].shape[-1])
             self.absorb(group, x, group.index)
         self.groups.append(group)
 
-    def fits_in_readers(self, x: Tensor, reads: Sequence[tuple[Group, Dims]]) -> bool:
+    def fits_in_readers(self, x: Tensor, reads: Sequence[Read]) -> bool:
         if isinstance(x, t.Reshape | t.Generated):
             return True
-        if isinstance(x, t.Attention | t.Update | t.Check):
-            return False
-        if not all(self.reads_in_time(x, *read) for read in reads):
+        if isinstance(x, _ONLY_ROOTS) or not all(self.reads_in_time(x, *read) for read in reads):
             return False
         if isinstance(x, t.Map | t.Gather | t.Affine) and all(group.inlines(index) for group, index in reads):
             return True
         sizes = (i.expr.size for _, index in reads for i in index if isinstance(i, dims.Symbolic))
-        if (
-            any(len(group.members) > _MOST_MEMBERS for group, _ in reads)
-            or max(sizes, default=0) > _MOST_INDEX_NODES
-        ):
+        is_crowded = any(len(group.members) > _MOST_MEMBERS for group, _ in reads)
+        if is_crowded or max(sizes, default=0) > _MOST_INDEX_NODES:
             return False
         group, index = reads[0]
         if isinstance(x, t.Affine):
@@ -275,11 +260,8 @@ class _Fuser:
             is_full_row = x.size != group.root.size
             return not (x.is_across and is_full_row) and group.take_rows(x, index, x.inputs[0].shape[-1])
         if isinstance(x, t.Matmul):
-            return (
-                group.anchor is None
-                and not (group.is_rowwise or group.side_outputs)
-                and group.covers(x, index, len(group.extents))
-            )
+            is_free = group.anchor is None and not (group.is_rowwise or group.side_outputs)
+            return is_free and group.covers(x, index, len(group.extents))
         used = {symbol for i in index for symbol in dims.symbols(i)}
         is_repeated = not used.issuperset(group.counters)
         has_rows = group.is_rowwise or x in self.reduced or (group.root in self.reduced and not group.anchor)
@@ -294,9 +276,8 @@ class _Fuser:
             # An update may read the very element that it is about to write.
             if not (writer is group.root and isinstance(writer, t.Update) and isinstance(x, t.Map)):
                 return False
-            if writer.lengths or t.place_in_base(source, index) != writer.offset + t.dot(
-                group.index, writer.strides
-            ):
+            written = None if writer.lengths else writer.offset + t.dot(group.index, writer.strides)
+            if t.place_in_base(source, index) != written:
                 return False
         return True
 
@@ -308,14 +289,14 @@ class _Fuser:
             suits = max(self.costs[x], self.costs[group.root] * (not group.is_rowwise)) < _NEVER_REPEATED
         return suits and group.takes_elements() and group.covers(x, index, len(group.extents))
 
-    def becomes_side_output(self, x: Tensor, reads: Sequence[tuple[Group, Dims]]) -> bool:
+    def becomes_side_output(self, x: Tensor, reads: Sequence[Read]) -> bool:
         if not isinstance(x, t.Map | t.Reduce) or not reads:
             return False
         group, index = min(reads, key=lambda read: read[0].root.order)
         length = x.inputs[0].shape[-1] if isinstance(x, t.Reduce) else None
         if (
             sum(reader is group for reader, _ in reads) > 1
-            or self.needed_by.get(x, float("inf")) <= group.root.order
+            or self.needed_by.get(x, math.inf) <= group.root.order
             or len(group.members) > _MOST_MEMBERS
             or (isinstance(x, t.Reduce) and x.is_across)
             or not self.reads_in_time(x, group, index)
@@ -375,14 +356,13 @@ class _Fuser:
     def run(self) -> list[Group]:
         for x in reversed(self.tensors):
             self.merge_readers(x)
-            reads = list(self.reads[x])
-            if (time := self.visit(x, reads)) is not None:
+            if (time := self.visit(x, list(self.reads[x]))) is not None:
                 for group, _ in self.reads[x]:
                     group.ready = max(group.ready, -1 if x in group.members else time)
             del self.reads[x]
         return sorted(self.groups, key=lambda group: group.root.order)
 
-    def visit(self, x: Tensor, reads: Sequence[tuple[Group, Dims]]) -> int | None:
+    def visit(self, x: Tensor, reads: Sequence[Read]) -> int | None:
         """Decide who computes `x`. If its readers load it, returns when it is stored."""
         if isinstance(x, t.Result) and (reads or x in self.needed_by):
             self.needed_by[x.inputs[0]] = 0

@@ -6,19 +6,13 @@ And each product starts while the kernels before it still run, and reads what th
 waits for them.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
-from typing import TYPE_CHECKING
 
 from zellige.graph.lowering import tensors as t
-from zellige.graph.lowering.formulas import Formula
+from zellige.graph.lowering.formulas import Formula, Step
 from zellige.graph.lowering.overwrites import home
-
-if TYPE_CHECKING:
-    from zellige.graph.lowering.plan import Step
 
 _FEW_ROWS, _FEW_ELEMENTS, _MOST_MEMBERS = 64, 2**17, 16
 _LEAST_STREAMED_ELEMS = 2**12
@@ -29,10 +23,8 @@ _MOST_REPEATED = 2**15
 def _streams_weights(step: Step) -> bool:
     if not step.formula or step.formula.symbols or step.formula.kind != "matmul":
         return False
-    rows, weights = math.prod(step.operands[-1].shape[:-1]), step.operands[1].base
-    return (
-        rows <= _FEW_ROWS and isinstance(weights, t.Input | t.Data) and weights.size >= _LEAST_STREAMED_ELEMS
-    )
+    rows, w = math.prod(step.operands[-1].shape[:-1]), step.operands[1].base
+    return rows <= _FEW_ROWS and isinstance(w, t.Input | t.Data) and w.size >= _LEAST_STREAMED_ELEMS
 
 
 def _company(step: Step) -> Hashable:
@@ -51,12 +43,9 @@ def _joined(members: Sequence[Step]) -> Step:
     operands = [operand for step in members for operand in step.operands]
     formulas = tuple(step.formula for step in members if step.formula)
     arrays = tuple(array for formula in formulas for array in formula.arrays)
-    return members[0]._replace(
-        name="_and_".join(list(dict.fromkeys(step.name for step in members))[:3]),
-        formula=Formula("together", (), arrays, (), (), (), (), formulas),
-        operands=operands,
-        variables=[var for step in members for var in step.variables],
-    )
+    name = "_and_".join(list(dict.fromkeys(step.name for step in members))[:3])
+    formula = Formula("together", (), arrays, (), (), (), (), formulas)
+    return Step(name, formula, operands, [var for step in members for var in step.variables], members[0].root)
 
 
 def _share_launches(steps: Sequence[Step]) -> list[list[Step]]:
@@ -111,6 +100,9 @@ def _gated(gate: Step, step: Step) -> Step | None:
 
 
 def close_gaps(steps: list[Step], written_inputs: Collection[int]) -> list[Step]:
+    def is_settled(x: t.Tensor) -> bool:
+        return isinstance(x, t.Data) or (isinstance(x, t.Input) and x.position not in written_inputs)
+
     if not any(map(_streams_weights, steps)):
         return steps
     launches = _share_launches(steps)
@@ -125,10 +117,6 @@ def close_gaps(steps: list[Step], written_inputs: Collection[int]) -> list[Step]
     for n, formula in static[1:-1]:
         if _streams_weights(launches[n][-1]):
             homes = (home(operand.base) for operand in steps[n].operands)
-            settled = (
-                number
-                for number, x in enumerate(homes)
-                if isinstance(x, t.Data) or (isinstance(x, t.Input) and x.position not in written_inputs)
-            )
-            steps[n] = steps[n]._replace(formula=formula._replace(settled=tuple(settled)))
+            settled = tuple(number for number, x in enumerate(homes) if is_settled(x))
+            steps[n] = steps[n]._replace(formula=formula._replace(settled=settled))
     return steps

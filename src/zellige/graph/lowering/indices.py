@@ -1,7 +1,5 @@
 """Indices that are certain to lie on their axis: by what made them, or else by a kernel that checks them."""
 
-from __future__ import annotations
-
 from zellige import dtypes
 from zellige.graph import dims
 from zellige.graph.dims import Dim
@@ -77,9 +75,7 @@ def checked(indices: Tensor, length: Dim, from_end: bool, message: str) -> Tenso
     if _is_at_most(0, low) and _is_at_most(high, length - 1):
         return indices
     if from_end and _is_at_most(-length, low) and _is_at_most(high, length - 1):
-        wide = t.cast(indices, "int64")
-        size = t.Position((), (), "int64", (), length)
-        return t.apply("floor_mod", wide, size)
+        return t.apply("floor_mod", t.cast(indices, "int64"), t.Position((), (), "int64", (), length))
     from_end = from_end and not indices.dtype.startswith("uint")
     return t.Check([indices], indices.shape, "int64", length, from_end, message)
 
@@ -88,9 +84,8 @@ def taken(x: Tensor, indices: Tensor, axis: int, message: str) -> Tensor:
     length, (low, high) = x.shape[axis], _range(indices)
     if not (_is_at_most(-length, low) and _is_at_most(high, length - 1)):
         indices = checked(indices, length, True, message)
-    if (
-        isinstance(cast := t.storage_of(x), t.Map) and cast.function == "astype"
-    ):  # Convert only what is taken.
+    cast = t.storage_of(x)
+    if isinstance(cast, t.Map) and cast.function == "astype":  # Convert only what is taken.
         return t.cast(taken(t.reshape(cast.inputs[0], x.shape), indices, axis, message), x.dtype)
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     return t.Gather([x, indices], shape, x.dtype, axis)

@@ -1,4 +1,6 @@
-"""A plan's launches as plain data, and as one generated function over addresses.
+"""A plan's launches as plain data, and the one path from sizes to a generated function over addresses.
+
+Built graphs, `torch.compile` and loaded exports each give a `Routine` their own conditions and kernels.
 
 Calls that give one kernel the same layouts share a `Site`, so new sizes cost one check for each site,
 however many layers a model has. The generated function is the same for all sizes:
@@ -11,10 +13,9 @@ however many layers a model has. The generated function is the same for all size
         k1(stream, scratch, a3 + o0, a2)
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
+import math
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -25,17 +26,26 @@ from typing import Any, NamedTuple
 import torch
 
 from zellige import dtypes, ir
+from zellige.cuda import driver, graphs
 from zellige.entry import kernel as kernels
-from zellige.entry.kernel import JITKernel
-from zellige.graph.lowering import memory
-from zellige.graph.lowering.replay import Replays
+from zellige.graph.lowering.memory import ALIGNMENT_BYTES
+from zellige.graph.ops.checks import unmet
 from zellige.runtime import arrays, host_code
-from zellige.runtime.arrays import ArrayView, Device
+from zellige.runtime.collector import collector_paused
 from zellige.templates.integers import align
 
 Size = Callable[[ir.Expr], int]
 
+_MOST_GRAPHS, _MOST_REMEMBERED = 16, 256
+_evaluator = functools.lru_cache(maxsize=8192)(host_code.evaluator)
 _host_memory = threading.local()
+
+
+def remember(cache: dict[Any, Any], key: Any, value: Any) -> Any:
+    if len(cache) >= _MOST_REMEMBERED:
+        cache.pop(next(iter(cache)), None)
+    cache[key] = value
+    return value
 
 
 class Array(NamedTuple):
@@ -99,15 +109,11 @@ class Equipment(NamedTuple):
     """What an agenda runs with: the kernel for each site's number, and the constants."""
 
     device: torch.device
-    kernel_of: Callable[[int], JITKernel]
+    kernel_of: Callable[[int], kernels.JITKernel]
     constants: Sequence[torch.Tensor]
 
 
-def _skip(*arguments: object) -> None:
-    pass
-
-
-def _compile_together(chosen: Sequence[JITKernel], device: Device) -> None:
+def _compile_together(chosen: Sequence[kernels.JITKernel], device: arrays.Device) -> None:
     """NVRTC and LLVM release the interpreter's lock, so one kernel is lowered while others are assembled."""
     pending = [kernel for kernel in dict.fromkeys(chosen) if not kernels.has_run(kernel)]
     if len(pending) > 1:
@@ -117,45 +123,69 @@ def _compile_together(chosen: Sequence[JITKernel], device: Device) -> None:
             list(pool.map(lambda k: kernels.prepare(k, kernels.target_on(k, device), device), pending))
 
 
+class Replays:
+    """CUDA graphs for a fixed list of launches.
+
+    A graph's launch has its addresses built in, and copying weights into fixed buffers would cost more
+    than it saves. So each set of addresses gets its own graph, once it has come up twice. In a steady
+    loop torch's allocator hands out the same few sets again and again.
+    """
+
+    def __init__(self, device_index: int) -> None:
+        self.device_index, self._has_other_gpus = device_index, driver.device_count() > 1
+        self.graphs: dict[tuple[int, ...], graphs.Graph] = {}
+        self._seen: dict[tuple[int, ...], None] = {}
+
+    def run(self, launch: Callable[..., None], stream: int, addresses: tuple[int, ...]) -> None:
+        """Do what `launch(stream, addresses)` does. It also takes a `graphs.Chain`, and allocates nothing."""
+        if self._has_other_gpus and not driver.is_current(self.device_index):
+            with driver.on_device(self.device_index):
+                return self.run(launch, stream, addresses)
+        if not graphs.takes_graphs(stream, self.device_index):
+            return launch(stream, addresses)
+        graph = self.graphs.get(addresses)
+        if graph is None and addresses in self._seen and len(self.graphs) < _MOST_GRAPHS:
+            graph = graphs.Graph(lambda chain: launch(chain, addresses), self.device_index)
+            self.graphs[addresses] = graph
+        if graph is not None:
+            return graph.launch(stream)
+        launch(stream, addresses)
+        remember(self._seen, addresses, None)
+
+
 class Launches:
     """An agenda at given sizes, on one device. It takes dense inputs; a written one overlaps no other."""
 
     def __init__(self, agenda: Agenda, size: Size, equipment: Equipment, uses_graphs: bool) -> None:
         device, kernel_of, self.constants = equipment
-        place = Device(device.type, device.index or 0)
+        place = arrays.Device(device.type, device.index or 0)
 
         def argument(given: Any) -> Any:
             if not isinstance(given, Array):
                 return size(given) if isinstance(given, ir.Expr) else given
             shape, strides = tuple(map(size, given.shape)), tuple(map(size, given.strides))
-            return ArrayView(memory.ALIGNMENT_BYTES, given.dtype, shape, strides, place, True, True, None)
+            return arrays.ArrayView(ALIGNMENT_BYTES, given.dtype, shape, strides, place, True, True, None)
 
         self.kernels = {n: kernel_of(n) for n, site in enumerate(agenda.sites) if size(site.work)}
         """The kernel of each site that has work."""
         _compile_together(list(self.kernels.values()), place)
-        bound = [
-            kernels.bind_layouts(self.kernels[n], tuple(map(argument, site.arguments)))
-            if n in self.kernels
-            else (_skip, 0)
-            for n, site in enumerate(agenda.sites)
-        ]
-        sites, scratch_bytes = [site for site, _ in bound], max((size for _, size in bound), default=0)
+        sites, scratch_bytes = [lambda *arguments: None] * len(agenda.sites), 0
+        for n, kernel in self.kernels.items():
+            sites[n], needed = kernels.bind_layouts(kernel, tuple(map(argument, agenda.sites[n].arguments)))
+            scratch_bytes = max(scratch_bytes, needed)
         self._launch = functools.partial(agenda.launch, sites, [size(offset) for offset in agenda.offsets])
         self._allocate, self._writes = arrays.torch_allocator(place), agenda.writes
-        self._results = [
-            (view.shape, view.strides, dtypes.parse(view.dtype).as_torch())
-            for view in map(argument, agenda.results)
-        ]
+        results = map(argument, agenda.results)
+        self._results = [(x.shape, x.strides, dtypes.parse(x.dtype).as_torch()) for x in results]
         # The last slot is for the scratch buffers of one site at a time.
-        lengths = (align(n, memory.ALIGNMENT_BYTES) for n in (*map(size, agenda.slots_bytes), scratch_bytes))
+        lengths = (align(n, ALIGNMENT_BYTES) for n in (*map(size, agenda.slots_bytes), scratch_bytes))
         *self._slot_starts, self.arena_bytes = itertools.accumulate(lengths, initial=0)
         self._constant_addresses = [constant.data_ptr() for constant in self.constants]
         self._is_on_gpu = device.type == "cuda"
         reader = arrays.stream_reader(place)
         self._stream = functools.partial(reader, place.ordinal) if reader else int
-        self.replays = (
-            Replays(place.ordinal) if uses_graphs and self._is_on_gpu and len(agenda.calls) > 1 else None
-        )
+        is_replayed = uses_graphs and self._is_on_gpu and len(agenda.calls) > 1
+        self.replays = Replays(place.ordinal) if is_replayed else None
 
     def _arena(self) -> torch.Tensor:
         # On a GPU, torch's allocator keeps streams and captures apart, and hands the same block back.
@@ -181,3 +211,47 @@ class Launches:
                 results.insert(position, inputs[source])
             torch.autograd.graph.increment_version([inputs[source] for _, source in self._writes])
         return results
+
+
+class Condition(NamedTuple):
+    """The sizes must give `expr` a value from `least` to `most`. `error` says why some do not."""
+
+    expr: ir.Expr
+    error: Callable[[ir.Expr, Size], Exception]
+    least: float = 0
+    most: float = math.inf
+
+    def holds(self, size: Size) -> bool:
+        try:
+            return self.least <= size(self.expr) <= self.most
+        except ZeroDivisionError:
+            return False
+
+
+def required(slack: ir.Expr, text: str) -> Condition:
+    symbols = sorted(slack.vars, key=lambda var: var.key)
+    return Condition(slack, lambda _, size: unmet(text, {var.name: size(var) for var in symbols}))
+
+
+def equal(a: ir.Expr, b: ir.Expr, error: Callable[[ir.Expr, ir.Expr, Size], Exception]) -> Condition:
+    return Condition(ir.arith.sub(a, b), lambda _, size: error(a, b, size), 0, 0)
+
+
+@dataclass(eq=False, repr=False)
+class Routine(dict[tuple[Any, tuple[int, ...]], Launches]):
+    """`routine[place, values of the symbols]` gives launches. A dict, so that known sizes run no Python."""
+
+    agenda: Agenda
+    symbols: Sequence[ir.Var]
+    conditions: Sequence[Condition]
+    equip: Callable[[Any, Size], Equipment]
+    uses_graphs: bool
+
+    @collector_paused()
+    def __missing__(self, key: tuple[Any, tuple[int, ...]]) -> Launches:
+        place, sizes = key[0], dict(zip(self.symbols, key[1], strict=True))
+        size = functools.cache(lambda expr: _evaluator(expr)(sizes) if expr.vars else expr.lo)
+        for condition in self.conditions:
+            if not condition.holds(size):
+                raise condition.error(condition.expr, size)
+        return remember(self, key, Launches(self.agenda, size, self.equip(place, size), self.uses_graphs))

@@ -4,8 +4,6 @@ The arena is a row of slots, planned once for all values of the symbols. Slot 0 
 constant size, packed by lifetime. Each other slot has a symbolic size, and holds one tensor at a time.
 """
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Mapping
 from typing import NamedTuple, TypeVar
 
@@ -34,9 +32,8 @@ def place(lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, tuple[int, int]]
     for key, (first, last, size_bytes) in sorted(lifetimes.items(), key=lambda item: item[1].first):
         if not isinstance(size_bytes, int):
             free = [slot for slot, end in busy_until.items() if end < first]
-            fitting = [slot for slot in free if slots[slot] == size_bytes] or [
-                slot for slot in free if dims.bounds(slots[slot] - size_bytes)[0] >= 0
-            ]
+            fitting = [slot for slot in free if slots[slot] == size_bytes]
+            fitting = fitting or [slot for slot in free if dims.bounds(slots[slot] - size_bytes)[0] >= 0]
             if not fitting:
                 fitting.append(len(slots))
                 slots.append(size_bytes)
@@ -45,10 +42,8 @@ def place(lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, tuple[int, int]]
         size = align(size_bytes, ALIGNMENT_BYTES)
         live = sorted(block for block in live if block[2] >= first)
         ends = [0, *(end for _, end, _ in live)]
-        gaps = [
-            (start - end, end) for end, (start, _, _) in zip(ends, live, strict=False) if start - end >= size
-        ]
-        offset = min(gaps)[1] if gaps else ends[-1]
+        gaps = ((block[0] - end, end) for end, block in zip(ends, live, strict=False))
+        _, offset = min((gap for gap in gaps if gap[0] >= size), default=(0, ends[-1]))
         places[key] = 0, offset
         if size:
             live.append((offset, offset + size, last))

@@ -5,8 +5,6 @@ leads from an input to the result that is to replace it, they all lie in that in
 starts from a copy. Whatever reads a version is then ordered before what overwrites it.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -74,10 +72,8 @@ def arrange(
     owned = [_in_input(x, writes[n], tensors) if n in writes else x for n, x in enumerate(results)]
     in_inputs, taken = {version for n in writes for version in _versions(owned[n])}, set[Tensor]()
     for n, x in enumerate(owned):
-        stored = t.storage_of(x)
-        if n not in writes and (
-            isinstance(stored, t.Input | t.Data) or stored in taken or t.base_of(x) in in_inputs
-        ):
+        is_shared = isinstance(stored := t.storage_of(x), t.Input | t.Data) or stored in taken
+        if n not in writes and (is_shared or t.base_of(x) in in_inputs):
             owned[n] = t.apply("copy", x)
         taken.add(t.storage_of(owned[n]))
     tensors, kept = [], in_inputs | set(map(t.base_of, owned))

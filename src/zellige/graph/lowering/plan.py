@@ -5,29 +5,26 @@ from __future__ import annotations
 import copy
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from zellige import dtypes
 from zellige.entry import targets
 from zellige.entry.kernel import JITKernel, uncompiled
-from zellige.graph import dims
+from zellige.graph import dims, nodes
 from zellige.graph.arrays import to_torch
 from zellige.graph.dims import Dim, Symbol
-from zellige.graph.lowering import ahead, formulas, memory, overwrites, programs, schedules
+from zellige.graph.lowering import ahead, formulas, gaps, launches, memory, overwrites, programs, schedules
 from zellige.graph.lowering import tensors as t
 from zellige.graph.lowering.decompose import decompose
-from zellige.graph.lowering.formulas import Formula
+from zellige.graph.lowering.factors import pad_factors
+from zellige.graph.lowering.formulas import Step
 from zellige.graph.lowering.fusion import Group
-from zellige.graph.lowering.gaps import close_gaps
-from zellige.graph.lowering.launches import Address, Agenda, Array, Equipment, Site, Size
-from zellige.graph.lowering.padding import pad_factors
-from zellige.graph.lowering.routines import Condition, Routine, required
+from zellige.graph.lowering.launches import Address, Agenda, Array, Condition, Equipment, Routine, Site
 from zellige.graph.lowering.sweeps import fuse_with_sweeps
 from zellige.graph.lowering.tensors import Tensor, Window
-from zellige.graph.nodes import Call, Constant, Function, Var
-from zellige.graph.ops import updates
+from zellige.graph.ops import indexing
 from zellige.graph.ops.checks import Requirement
 from zellige.graph.ops.registry import op_name
 from zellige.ir import arith
@@ -37,31 +34,17 @@ from zellige.templates.machines import machine_for
 _MOST_NAMED_OPS = 4
 
 
-class Step(NamedTuple):
-    """One kernel. `formula` is None for a user's own. `variables` are the graph's values that it computes."""
-
-    name: str
-    formula: Formula | None
-    operands: Sequence[Window]
-    variables: Sequence[Var]
-    root: Any
-
-
-def _step(group: Group, values: Mapping[Var, Any]) -> Step:
+def _step(group: Group, values: Mapping[nodes.Var, Any]) -> Step:
     members = sorted({group.root, *group.members}, key=lambda x: x.order)
     owned = (x.origin for x in members if not isinstance(x, t.View) or x is group.root)
     variables = list(dict.fromkeys(var for var in owned if var in values))
     if isinstance(group.root, t.Kernel):
         program, results = group.root.program, group.root.results
-        return Step(
-            program.trace.__name__ if isinstance(program, t.Tailored) else program.func.name,
-            None,
-            [*group.operands, *(Window.dense(x) for x in results if x.older is None)],
-            variables,
-            group.root,
-        )
+        name = program.trace.__name__ if isinstance(program, t.Tailored) else program.func.name
+        operands = [*group.operands, *(Window.dense(x) for x in results if x.older is None)]
+        return Step(name, None, operands, variables, group.root)
     computing = dict.fromkeys(x.origin for x in members if not isinstance(x, t.View | t.Literal))
-    calls = [values[var] for var in computing if isinstance(values.get(var), Call)]
+    calls = [values[var] for var in computing if isinstance(values.get(var), nodes.Call)]
     names = list(dict.fromkeys(re.sub(r".*\.", "", str(op_name(call))) for call in calls))
     names = ["attention"] if isinstance(group.root, t.Attention) else names
     names = ["check_indices"] if isinstance(group.root, t.Check) else names
@@ -76,38 +59,32 @@ class Plan:
     """
 
     def __init__(
-        self, function: Function, writes: Mapping[int, int], packs_weights: bool = False, is_gpu: bool = False
+        self, function: nodes.Function, writes: Mapping[int, int], packs_weights: bool, is_gpu: bool
     ) -> None:
         self.function, self.symbols = function, function.params[-1].struct_info.dims
         results, checks = decompose(function, packs_weights)
         if is_gpu:
             pad_factors([*results, *checks])
         self.writes, (self.results, tensors) = writes, overwrites.arrange(results, checks, writes)
-        self.requirements = [
-            Requirement.of(b.value) for b in function.body.bindings if op_name(b.value) == "assert_le"
-        ]
-        for x in (x for x in tensors if isinstance(x, t.Update)):
-            slacks = updates.slacks(x.size, x.offset, x.strides, x.extents)
-            self.requirements += (Requirement(s, updates.OUTSIDE) for s in slacks if dims.bounds(s)[0] < 0)
         values = {binding.var: binding.value for binding in function.body.bindings}
-        groups = fuse_with_sweeps(tensors, [*self.results, *checks], is_gpu)
-        self.steps = [_step(group, values) for group in groups]
-        self.steps = close_gaps(self.steps, set(writes.values())) if is_gpu else self.steps
-        self.constants: list[Constant] = []
-        self.site_steps: list[Step] = []
-        """One of the steps that each site of the agenda stands for."""
+        self.requirements = [Requirement.of(x) for x in values.values() if op_name(x) == "assert_le"]
+        for x in (x for x in tensors if isinstance(x, t.Update)):
+            slacks = indexing.slacks(x.size, x.offset, x.strides, x.extents)
+            self.requirements += (Requirement(s, indexing.OUTSIDE) for s in slacks if dims.bounds(s)[0] < 0)
+        self.steps = [_step(x, values) for x in fuse_with_sweeps(tensors, [*self.results, *checks], is_gpu)]
+        self.steps = gaps.close_gaps(self.steps, set(writes.values())) if is_gpu else self.steps
         self.agenda = self._lay_out()
 
     def routine(self, conditions: Sequence[Condition], uses_graphs: bool) -> Routine:
         """Its places are `Placement`s. Its own requirements are checked before `conditions`."""
-        conditions = [*(required(dims.unwrap(r.slack), r.text) for r in self.requirements), *conditions]
-        symbols = [symbol.expr for symbol in self.symbols]
+        own = [launches.required(dims.unwrap(each.slack), each.text) for each in self.requirements]
+        symbols, conditions = [symbol.expr for symbol in self.symbols], [*own, *conditions]
         return Routine(self.agenda, symbols, conditions, lambda at, size: at.equip(self, size), uses_graphs)
 
     def part(self, steps: list[Step], given: Sequence[Tensor], results: list[Tensor]) -> Plan:
         """The plan of some of its steps, whose inputs are `given`."""
         part = copy.copy(self)
-        part.steps, part.results, part.constants, part.site_steps = steps, results, [], []
+        part.steps, part.results = steps, results
         part.agenda = part._lay_out(given)
         return part
 
@@ -116,6 +93,7 @@ class Plan:
         fresh = [x for position, x in enumerate(self.results) if position not in self.writes]
         sources = {overwrites.home(x): inputs + position for position, x in enumerate(fresh)}
         sources |= {x: position for position, x in enumerate(given or ())}
+        self.constants: list[nodes.Constant] = []
         lifetimes: dict[Tensor, memory.Lifetime] = {}
         for number, step in enumerate(self.steps):
             for base in (overwrites.home(operand.base) for operand in step.operands):
@@ -135,14 +113,13 @@ class Plan:
             offset = dims.unwrap(start + _bytes(operand.offset, operand.base))
             return Address(sources.get(base, first_slot + slot), offset)
 
-        sites: dict[tuple[Any, Site], int] = {}
+        sites: dict[tuple[Any, Site], tuple[int, Step]] = {}
         calls = []
         for step in self.steps:
-            key = step.formula or step.root.program, _site(step)
-            if key not in sites:
-                sites[key] = len(sites)
-                self.site_steps.append(step)
-            calls.append((sites[key], tuple(map(address, step.operands))))
+            number, _ = sites.setdefault((step.formula or step.root.program, _site(step)), (len(sites), step))
+            calls.append((number, tuple(map(address, step.operands))))
+        self.site_steps = [step for _, step in sites.values()]
+        """One of the steps that each site of the agenda stands for."""
         results = tuple(_array(Window.dense(x)) for x in fresh)
         slots_bytes, writes = tuple(map(dims.unwrap, slots)), tuple(sorted(self.writes.items()))
         return Agenda(results, slots_bytes, tuple(site for _, site in sites), tuple(calls), writes)
@@ -160,10 +137,8 @@ def _array(operand: Window) -> Array:
 def _site(step: Step) -> Site:
     arrays, formula = map(_array, step.operands), step.formula
     if formula is None:
-        given = step.root.arguments
-        arguments = (
-            next(arrays) if x is None else x if isinstance(x, float | bool) else dims.unwrap(x) for x in given
-        )
+        given = (next(arrays) if x is None else x for x in step.root.arguments)
+        arguments = (x if isinstance(x, Array | float | bool) else dims.unwrap(x) for x in given)
         return Site(tuple(arguments), arith.ONE)
     written = step.operands[-len(formula.stores) :] if formula.kind in ("rows", "columns") else ()
     stored = step.root.inputs[1] if isinstance(step.root, t.Update) else step.root
@@ -178,7 +153,7 @@ class Placement:
         self.target, self.device = target, device
         self.machine, self.is_cpu = machine_for(target, device.index or 0), target.startswith("cpu")
         self._kernels: dict[Any, JITKernel] = {}
-        self._constants: dict[Constant, torch.Tensor] = {}
+        self._constants: dict[nodes.Constant, torch.Tensor] = {}
 
     def kernel(self, step: Step, sizes: Mapping[Symbol, int]) -> JITKernel:
         """It is traced, and not yet compiled."""
@@ -196,18 +171,16 @@ class Placement:
 
     def length_limit(self, step: Step, sizes: Mapping[Symbol, int]) -> tuple[Dim, int] | None:
         """A length, and the most of it for which the kernel for `sizes` sums accurately."""
-        if step.formula is None:
-            return None
-        schedule = schedules.choose_schedule(step.formula, sizes, self.machine)
-        return schedules.length_limit(step.formula, schedule, self.machine)
+        schedule = step.formula and schedules.choose_schedule(step.formula, sizes, self.machine)
+        return schedules.length_limit(step.formula, schedule, self.machine) if step.formula else None
 
-    def constant(self, constant: Constant) -> torch.Tensor:
+    def constant(self, constant: nodes.Constant) -> torch.Tensor:
         if constant not in self._constants:
-            data = to_torch(constant.array).to(self.device)
-            self._constants[constant] = data if isinstance(constant, Constant) else data.clone()  # Aligned.
+            data, is_packed = to_torch(constant.array).to(self.device), type(constant) is not nodes.Constant
+            self._constants[constant] = data.clone() if is_packed else data  # A clone is aligned.
         return self._constants[constant]
 
-    def equip(self, plan: Plan, size: Size) -> Equipment:
+    def equip(self, plan: Plan, size: launches.Size) -> Equipment:
         sizes = {symbol: size(symbol.expr) for symbol in plan.symbols}
         constants = [self.constant(constant) for constant in plan.constants]
         marks = dict(zip(sizes, ahead.span_of(plan, self).stand_in(tuple(sizes.values())), strict=True))

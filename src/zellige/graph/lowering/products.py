@@ -1,7 +1,5 @@
 """Which template computes a formula's product: for one row, packed weights or experts, or the plain one."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -25,16 +23,15 @@ class _Stacked(quantized._Unpacked):
 def choose(formula: Formula, machine: Machine, m: int, in_bytes: int, out_bytes: int) -> Hashable:
     """The schedule for about `m` rows, or None if the plain template's own choice will do."""
     arrays: Any = formula.arrays
-    flip_a, flip_b, _, _, bits, routing = formula.anchor
-    n, k = arrays[-1].shape[-1], arrays[0].shape[-2 if flip_a else -1]
+    _, flip_b, _, _, bits, routing = formula.anchor
+    n, k = arrays[-1].shape[-1], formula.depth
     experts = arrays[3 if bits else 2].shape[0] if routing == "ends" else m if routing else 1
     # So few rows seldom share an expert.
     is_by_row = m == 1 or routing == "picks" or (routing and m <= max(experts // 4, 2))
     may_hold = machine.is_gpu and is_by_row and flip_b and isinstance(k, int)
     if may_hold and (held := matvec.choose_held(k, in_bytes, bits)):
-        return (
-            held if bits or routing else matvec.widened(held, dims.bounds(n)[1], k, in_bytes, machine.workers)
-        )
+        most = dims.bounds(n)[1]
+        return held if bits or routing else matvec.widened(held, most, k, in_bytes, machine.workers)
     problem = Problem(m, n, k, in_bytes, out_bytes, flip_b and not bits, experts)
     if not bits:
         return grouped.choose_grouped(machine, problem, 1) if routing else None
@@ -45,9 +42,9 @@ def choose(formula: Formula, machine: Machine, m: int, in_bytes: int, out_bytes:
 
 
 def multiply(
-    product: Product, arrays: Sequence[Any], schedule: Any, epilogue: Epilogue, ahead: Any
+    how: Product, arrays: Sequence[Any], schedule: Any, epilogue: Epilogue, ahead: Any
 ) -> list[Grid]:
-    (a, b, *rest), out, (flip_a, flip_b, panel, row_axes, bits, routing) = arrays, arrays[-1], product
+    (a, b, *rest), out, (flip_a, flip_b, panel, row_axes, bits, routing) = arrays, arrays[-1], how
     left, m, route = Factor(a, not flip_a, 0, row_axes), out.shape[-2], rest[bool(bits)]
     right: Any = Factor(b, flip_b, panel)
     if bits:

@@ -19,6 +19,7 @@ from zellige.graph.lowering import tensors as t
 from zellige.graph.lowering.formulas import FLAT, ROW, Formula, Term
 from zellige.graph.lowering.schedules import Tile
 from zellige.graph.ops.elementwise import SCALARS
+from zellige.graph.ops.rules import neutral
 from zellige.graph.types import widened
 from zellige.language import maths, program, values
 from zellige.templates.grids import Grid, in_turn, launch, side_by_side
@@ -27,6 +28,9 @@ from zellige.templates.matmul import Factor
 from zellige.templates.matvec import Held
 
 _DEEPEST_EXPRESSION = 6
+
+Place = Mapping[Symbol, Any]
+"""The values of symbols in the tile program."""
 
 
 def _literal(text: str, dtype: str) -> Any:
@@ -37,30 +41,28 @@ def _literal(text: str, dtype: str) -> Any:
     return kind(min(max(number, kind.lowest), kind.highest))
 
 
+def _index(dim: Dim, place: Place) -> Any:
+    return dim if isinstance(dim, int) else values.from_index(dims.rebuild(dim.expr, place.__getitem__))
+
+
 class _Element:
     """The terms at one position. `held` gives those that an earlier loop left in fragments."""
 
-    def __init__(self, tracer: _Tracer, place: Mapping[Symbol, Any], held: Mapping[int, Callable[[], Any]]):
+    def __init__(self, tracer: _Tracer, place: Place, held: Mapping[int, Callable[[], Any]]):
         self.tracer, self.held = tracer, held
         self.place = {**tracer.sizes, **{symbol: values.to_index(value) for symbol, value in place.items()}}
         self.known: dict[int, Any] = {}
 
     def index(self, dim: Dim) -> Any:
-        return (
-            dim if isinstance(dim, int) else values.from_index(dims.rebuild(dim.expr, self.place.__getitem__))
-        )
+        return _index(dim, self.place)
 
     def value(self, number: int) -> Any:
         """A term's value. A narrow float may be unrounded, in float32."""
         if number not in self.known:
-            value = (
-                self.held[number]()
-                if number in self.held
-                else self.compute(self.tracer.formula.terms[number])
-            )
-            self.known[number] = (
-                values.pin(value, "t") if number in self.tracer.named and not value.is_constant else value
-            )
+            term = self.tracer.formula.terms[number]
+            value = self.held[number]() if number in self.held else self.compute(term)
+            is_named = number in self.tracer.named and not value.is_constant
+            self.known[number] = values.pin(value, "t") if is_named else value
         return self.known[number]
 
     def argument(self, number: int, is_rounded: bool = False) -> Any:
@@ -98,9 +100,7 @@ class _Element:
 
 
 class _Tracer:
-    def __init__(
-        self, formula: Formula, sizes: Mapping[Symbol, Any], arrays: Sequence[Any], finds_races: bool
-    ) -> None:
+    def __init__(self, formula: Formula, sizes: Place, arrays: Sequence[Any], finds_races: bool) -> None:
         self.formula, self.sizes, self.arrays, self.finds_races = formula, sizes, arrays, finds_races
         self.outputs = list(zip(formula.stores, arrays[len(arrays) - len(formula.stores) :], strict=True))
         self.anchors = [number for number, term in enumerate(formula.terms) if term.kind == "anchor"]
@@ -116,7 +116,7 @@ class _Tracer:
                 self.named.add(number)
 
     def size(self, dim: Dim) -> Any:
-        return _Element(self, {}, {}).index(dim)
+        return _index(dim, self.sizes)
 
     def at(self, row: Any, column: Any, held: Mapping[int, Callable[[], Any]] | None = None) -> _Element:
         counters, extents = self.formula.counters, self.formula.extents
@@ -227,10 +227,8 @@ class _Tracer:
             if formula.extents[-1:] == shape[-1:]:
                 return self.at(product.index(t.flat_index(own[:-1], shape[:-1])), col, held)
             index = t.reindex(own, shape, formula.extents)
-            place = {
-                ROW: t.flat_index(index[:-1], formula.extents[:-1]),
-                **dict(zip(formula.counters, index, strict=True)),
-            }
+            flat_row = t.flat_index(index[:-1], formula.extents[:-1])
+            place = dict(zip((ROW, *formula.counters), (flat_row, *index), strict=True))
             return _Element(self, {s: product.index(i) for s, i in place.items()}, held)
 
         def epilogue(total: Any, *place: Any, loaded: Sequence[tuple[int, Any]] = ()) -> Any:
@@ -253,30 +251,17 @@ class _Tracer:
 
     def attention(self, tiles: Any) -> list[Grid]:
         formula, index = self.formula, self.formula.anchor.place
-        # A load under a condition would be neither a vector nor shared between rows.
-        self.named |= {
-            n for n, x in enumerate(formula.terms) if x.array >= 0 and formula.anchor.has_statistics
-        }
+        if formula.anchor.has_statistics:  # A load under a condition is no vector, nor shared between rows.
+            self.named |= {n for n, x in enumerate(formula.terms) if x.array >= 0}
 
         def term(number: int, score: Any, *position: Any) -> Any:
             place = {i: value for i, value in zip(index, position, strict=True) if isinstance(i, Symbol)}
             row = _Element(self, place, {}).index(t.flat_index(formula.counters[:-1], formula.extents[:-1]))
-            value = _Element(self, {**place, ROW: row}, dict.fromkeys(self.anchors, lambda: score)).argument(
-                number
-            )
+            held = dict.fromkeys(self.anchors, lambda: score)
+            value = _Element(self, {**place, ROW: row}, held).argument(number)
             return value if formula.terms[number].dtype == "bool" else value.astype("float32")
 
         return attention.grids(formula, self.arrays, tiles, self.size, term)
-
-
-def _sum_dtype(dtype: str) -> str:
-    return "int32" if dtypes.parse(dtype).bits < 32 and not dtypes.parse(dtype).is_float else widened(dtype)
-
-
-def _identity(name: str, dtype: str) -> Any:
-    kind = dtypes.parse(dtype)
-    least, most = (-math.inf, math.inf) if kind.is_float else (kind.lowest, kind.highest)
-    return _literal(repr({"sum": 0, "max": least, "min": most}[name]), _sum_dtype(dtype))
 
 
 class _RowBlock:
@@ -396,9 +381,8 @@ class _RowBlock:
             share = values.pin(T.exp2(T.abs(rise) * -math.log2(math.e)), "share")
             sums[i, j] = T.Select(rise > 0, sums[i, j] * share + 1, sums[i, j] + share)
             peaks[i, j] = T.max(peaks[i, j], x)
-        for i, j in T.Parallel(
-            *peaks.shape
-        ):  # A sum of zero has met only minus infinity, and one of NaN a NaN.
+        # A sum of zero has met only minus infinity, and one of NaN a NaN.
+        for i, j in T.Parallel(*peaks.shape):
             peaks[i, j] = T.Select(sums[i, j] > 0, peaks[i, j], sums[i, j] - math.inf)
         T.reduce_max(peaks, top, dim=1, nan_propagate=True)
         for i, j in T.Parallel(*peaks.shape):
@@ -408,7 +392,9 @@ class _RowBlock:
 
     def reduce(self, number: int, kept: Sequence[int]) -> None:
         _, dtype, (source,), name, *_ = self.terms[number]
-        wide, identity = _sum_dtype(dtype), _identity(name, dtype)
+        kind = dtypes.parse(dtype)
+        wide = "int32" if kind.bits < 32 and not kind.is_float else widened(dtype)
+        identity = _literal(repr(neutral(name, dtype)), wide)
         partial, result = self.fragment(wide), T.alloc_fragment((self.tile.rows,), wide)
         stored_as = {n: self.terms[n].dtype for n in self.early}
         tiles = {n: self.fragment(stored_as.get(n) or widened(self.terms[n].dtype)) for n in kept}
@@ -430,7 +416,7 @@ class _RowBlock:
             if not self.is_whole:
                 T.fill(partial, identity)
             add(0, self.steps)
-        options = {"nan_propagate": True} if name != "sum" and dtypes.parse(dtype).is_float else {}
+        options = {"nan_propagate": True} if name != "sum" and kind.is_float else {}
         getattr(T, f"reduce_{name}")(partial, result, dim=0 if self.is_across else 1, **options)
         self.per_row[number] = result
         self.per_element.update(tiles)
@@ -439,23 +425,11 @@ class _RowBlock:
 def trace(formula: Formula, schedule: Any, finds_races: bool, name: str) -> Any:
     """The `T.prim_func` that computes `formula` with the tiles of `schedule`."""
     scalars = {f"size{n}": T.dynamic(f"size{n}") for n in range(len(formula.symbols))}
-    sizes = {
-        symbol: values.to_index(value)
-        for symbol, value in zip(formula.symbols, scalars.values(), strict=True)
-    }
-
-    def lifted(extents: Sequence[Dim]) -> list[Any]:
-        return [
-            d if isinstance(d, int) else values.from_index(dims.rebuild(d.expr, sizes.__getitem__))
-            for d in extents
-        ]
-
-    arrays = {
-        f"array{n}": T.StridedTensor(lifted(array.shape), lifted(array.strides), array.dtype)
-        for n, array in enumerate(formula.arrays)
-    }
-
-    hints: dict[str, Any] = {}
+    sizes = dict(zip(formula.symbols, map(values.to_index, scalars.values()), strict=True))
+    arrays, hints = {}, dict[str, Any]()
+    for n, (shape, strides, dtype) in enumerate(formula.arrays):
+        extents, steps = ([_index(dim, sizes) for dim in each] for each in (shape, strides))
+        arrays[f"array{n}"] = T.StridedTensor(extents, steps, dtype)
     if formula.settled is not None:
         hints["settled"] = tuple(f"array{n}" for n in formula.settled)
     elif formula.kind == "attention" and getattr(schedule, "workers", None):  # Split keys: it decodes.

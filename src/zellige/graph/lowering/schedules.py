@@ -1,7 +1,5 @@
 """The tiles and the options for a formula, on a given machine."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -51,19 +49,14 @@ def _rows_for(area: int, cols: int, rows: Dim) -> int:
 
 def _seams(formula: Formula, width: int) -> tuple[int, ...]:
     """The columns at which a concatenation passes from one part to the next."""
-    limits = (
-        term.place[1] - term.place[0] + formula.counters[-1]
-        for term in formula.terms
-        if term.kind == "before"
-    )
+    places = (term.place for term in formula.terms if term.kind == "before")
+    limits = (limit - position + formula.counters[-1] for position, limit in places)
     return tuple(sorted({int(limit) for limit in limits if isinstance(limit, int) and 0 < limit < width}))
 
 
 def _is_transposing(formula: Formula) -> bool:
     places = (term.place for term in formula.terms if term.kind == "load")
-    return any(
-        formula.counters[-1] in dims.symbols(row) and not isinstance(column, int) for row, column in places
-    )
+    return any(formula.counters[-1] in dims.symbols(i) and not isinstance(j, int) for i, j in places)
 
 
 def _pointwise_tile(formula: Formula, machine: Machine) -> Tile:
@@ -118,22 +111,19 @@ def _row_tile(formula: Formula, machine: Machine) -> Tile:
 
 def may_approximate(formula: Formula, machine: Machine) -> bool:
     """Whether to use fast maths: in attention, and on a GPU where bfloat16 results hide its error."""
+    loose = [term for term in formula.terms if term.kind == "map" and not SCALARS[term.text].is_accurate]
     if formula.kind == "attention":
-        costly = {x.text for x in formula.terms if x.kind == "map" and SCALARS[x.text].is_costly}
-        loose = {name for name in costly if not SCALARS[name].is_accurate}
-        return "modified" not in formula.anchor.roles or loose <= (
-            {"tanh"} if formula.arrays[0].dtype != "float32" else set()
-        )
+        allowed = {"tanh"} if formula.arrays[0].dtype != "float32" else set()
+        costly = {term.text for term in loose if SCALARS[term.text].is_costly}
+        return "modified" not in formula.anchor.roles or costly <= allowed
     if formula.kind == "together":
         return all(may_approximate(each, machine) for each in formula.anchor)
-    stored = formula.arrays[-len(formula.stores) :]
-    if not machine.is_gpu or any(array.dtype != "bfloat16" for array in stored):
-        return False
-    return all(
-        SCALARS[term.text].is_accurate or (term.text == "tanh" and term.dtype == "bfloat16")
-        for term in formula.terms
-        if term.kind == "map"
-    ) and all(term.dtype in ("bfloat16", "float32") for term in formula.terms if term.text == "astype")
+    return (
+        machine.is_gpu
+        and all(array.dtype == "bfloat16" for array in formula.arrays[-len(formula.stores) :])
+        and all((term.text, term.dtype) == ("tanh", "bfloat16") for term in loose)
+        and all(term.dtype in ("bfloat16", "float32") for term in formula.terms if term.text == "astype")
+    )
 
 
 def _rounded(dim: Dim, sizes: Mapping[Symbol, int]) -> int:
@@ -168,22 +158,20 @@ def _panel_schedule(formula: Formula, sizes: Mapping[Symbol, int], machine: Mach
 
 
 def _matmul_schedule(formula: Formula, sizes: Mapping[Symbol, int], machine: Machine) -> Hashable:
-    first, last = formula.arrays[0], formula.arrays[-1]
-    widths = [dtypes.parse(array.dtype).bytes for array in (first, last)]
+    last = formula.arrays[-1]
+    widths = [dtypes.parse(array.dtype).bytes for array in (formula.arrays[0], last)]
     *batches, m, n = (_rounded(dim, sizes) for dim in last.shape)
     is_tall_on_cpu = not machine.is_gpu and m > _FEW_ROWS
     if is_tall_on_cpu:
         # A CPU computes a tile's overhang at full cost, and has few heights to choose from.
         m = dims.substitute(last.shape[-2], sizes)
-    depth = _rounded(first.shape[-2 if formula.anchor.transpose_a else -1], sizes)
     if special := products.choose(formula, machine, m, *widths):
         return special
-    tiles = matmul_schedules.choose(
-        machine, m, n, depth, *widths, formula.anchor.transpose_b, math.prod(batches)
-    )
+    depth, count = _rounded(formula.depth, sizes), math.prod(batches)
+    tiles = matmul_schedules.choose(machine, m, n, depth, *widths, formula.anchor.transpose_b, count)
     if formula.settled is not None and getattr(tiles, "swapped", False) and tiles.splits == 1 and m <= 32:
         # Within a step, weights that only a few multiprocessors stream cost more than a second kernel.
-        spare = machine.workers // (math.prod(batches) * ceil_div(n, tiles.cols))
+        spare = machine.workers // (count * ceil_div(n, tiles.cols))
         return tiles._replace(splits=max(min(spare, depth // (4 * tiles.depth), 8), 1))
     if not is_tall_on_cpu:
         return tiles
@@ -243,21 +231,16 @@ def choose_schedule(formula: Formula, sizes: Mapping[Symbol, int], machine: Mach
     if formula.kind == "pointwise":
         return _pointwise_tile(formula, machine)
     limit = length_limit(formula, tile := _row_tile(formula, machine), machine)
-    return (
-        tile._replace(run=_LONGEST_CHAIN, is_online=False)
-        if limit and _rounded(limit[0], sizes) > limit[1]
-        else tile
-    )
+    is_too_long = limit and _rounded(limit[0], sizes) > limit[1]
+    return tile._replace(run=_LONGEST_CHAIN, is_online=False) if is_too_long else tile
 
 
 def length_limit(formula: Formula, schedule: Any, machine: Machine) -> tuple[Dim, int] | None:
     """The length of the formula's sums, and the most at which `schedule` is accurate, if it may be more."""
     if formula.kind == "matmul":
-        first = formula.arrays[0]
-        length = first.shape[-2 if formula.anchor.transpose_a else -1]
-        if isinstance(length, int):  # The schedule was chosen for it.
+        if isinstance(length := formula.depth, int):  # The schedule was chosen for it.
             return None
-        most = matmul_schedules.deepest_sum(machine, dtypes.parse(first.dtype).bytes, schedule)
+        most = matmul_schedules.deepest_sum(machine, dtypes.parse(formula.arrays[0].dtype).bytes, schedule)
     elif formula.kind == "attention" and "result" not in formula.anchor.roles:
         keys = formula.arrays[1]
         length, most = keys.shape[1], attention_schedules.most_keys(machine, dtypes.parse(keys.dtype).bytes)

@@ -1,8 +1,7 @@
 """A run of bindings as a function on tensors: calls inlined, casts resolved, every shape known."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from zellige.errors import UnsupportedError
@@ -76,11 +75,12 @@ def _is_straight(function: nodes.Function, module: IRModule, callers: tuple[Any,
     return True
 
 
+@dataclass
 class _Copier:
-    def __init__(
-        self, module: IRModule, scope: Blocks, values: dict[Any, Any], symbols: dict[Symbol, Dim]
-    ) -> None:
-        self.module, self.scope, self.values, self.symbols = module, scope, values, symbols
+    module: IRModule
+    scope: Blocks
+    values: dict[Any, Any]
+    symbols: dict[Symbol, Dim]
 
     def conform(self, value: nodes.Expr, wanted: types.StructInfo, what: str, span: Any = None) -> None:
         pairs: list[tuple[Dim, Dim]] = []
@@ -90,14 +90,12 @@ class _Copier:
             return True
 
         found = nodes.type_of(value)
-        verdict = (isinstance(value, nodes.PrimValue) and not tuple(wanted.each_dim())) or types.fits(
-            found, wanted, collect
-        )
+        is_any_number = isinstance(value, nodes.PrimValue) and not tuple(wanted.each_dim())
+        verdict = is_any_number or types.fits(found, wanted, collect)
         dims.solve(pairs, self.symbols)
         if not verdict or not all(dims.may_equal(dims.substitute(a, self.symbols), b) for a, b in pairs):
-            raise GraphTypeError(
-                f"{what}: expected {types.substitute(wanted, self.symbols)}, got {found}", span
-            )
+            expected = types.substitute(wanted, self.symbols)
+            raise GraphTypeError(f"{what}: expected {expected}, got {found}", span)
 
     def copy(self, expr: Any) -> Any:
         return walk.instantiate(expr, self.values, self.symbols)
@@ -126,7 +124,7 @@ class _Copier:
         if name == "shape_of":
             return nodes.ShapeExpr(value.args[0].struct_info.dims)
         if value.op.fills_results and isinstance(kernel := value.args[0], nodes.GlobalVar):
-            value = walk.with_operands(value, [value.op, self.module[kernel], *value.args[1:]])
+            value = walk.with_children(value, [value.op, self.module[kernel], *value.args[1:]])
         if not _is_known(nodes.type_of(value)):
             raise NeedsSizes(value)
         result = self.scope.bind(value, hint)
@@ -137,9 +135,8 @@ class _Copier:
     def inline(self, function: nodes.Function, call: nodes.Call, is_global: bool) -> nodes.Expr:
         values, symbols = ({}, {}) if is_global else (dict(self.values), dict(self.symbols))
         inner = _Copier(self.module, self.scope, values, symbols)
-        inner.conform(
-            nodes.Tuple(call.args), types.TupleStructInfo(function.struct_info.params), "a call", call.span
-        )
+        wanted = types.TupleStructInfo(function.struct_info.params)
+        inner.conform(nodes.Tuple(call.args), wanted, "a call", call.span)
         inner.values.update(zip(function.params, call.args, strict=True))
         inner.bindings(function.body.bindings)
         result = inner.copy(function.body.body)
@@ -151,10 +148,8 @@ class _Copier:
 def _stand_in(type_: Any, hint: str, params: list[nodes.Var], value: Any) -> nodes.Expr:
     """An expression for an input, with a new parameter for each tensor in it."""
     if isinstance(type_, types.TupleStructInfo):
-        items = value or [None] * len(type_.fields)
-        return nodes.Tuple(
-            _stand_in(field, hint, params, item) for field, item in zip(type_.fields, items, strict=True)
-        )
+        pairs = zip(type_.fields, value or [None] * len(type_.fields), strict=True)
+        return nodes.Tuple(_stand_in(field, hint, params, item) for field, item in pairs)
     if value is not None and not is_array(value):
         return nodes.ShapeExpr(value) if isinstance(value, ShapeTuple) else nodes.PrimValue(value)
     if not _is_known(type_):
@@ -162,11 +157,8 @@ def _stand_in(type_: Any, hint: str, params: list[nodes.Var], value: Any) -> nod
     if isinstance(type_, types.TensorStructInfo):
         params.append(nodes.Var(hint, type_))
         return params[-1]
-    return (
-        nodes.ShapeExpr(type_.dims or ())
-        if isinstance(type_, types.ShapeStructInfo)
-        else nodes.PrimValue(type_.value)
-    )
+    is_shape = isinstance(type_, types.ShapeStructInfo)
+    return nodes.ShapeExpr(type_.dims) if is_shape else nodes.PrimValue(type_.value)
 
 
 def tensors_in(expr: nodes.Expr) -> Iterator[nodes.Expr]:
@@ -186,14 +178,11 @@ def specialise(
 ) -> Specialised:
     """`inputs` has each variable's value, or None to go by its type. `symbols` may stand for themselves."""
     params: list[nodes.Var] = []
-    values = {
-        var: _stand_in(
-            var.struct_info if value is None else type_of_value(value), var.name_hint, params, value
-        )
-        for var, value in inputs.items()
-    }
-    scope = Blocks(Names())
-    copier = _Copier(module, scope, values, dict(symbols))
+    copier = _Copier(module, Blocks(Names()), {}, dict(symbols))
+    for var, value in inputs.items():
+        type_ = var.struct_info if value is None else type_of_value(value)
+        copier.values[var] = _stand_in(type_, var.name_hint, params, value)
+    left_open = [symbol for symbol in symbols.values() if isinstance(symbol, Symbol)]
     try:
         with dims.assumptions() as assumed:
             copier.bindings(bindings)
@@ -202,18 +191,12 @@ def specialise(
             raise NeedsSizes from None
         raise
     except NeedsSizes as error:
-        if any(value is None for value in inputs.values()) or any(
-            isinstance(s, Symbol) for s in symbols.values()
-        ):
+        if left_open or any(value is None for value in inputs.values()):
             raise
         raise UnsupportedError(f"the type of {error} is not known, even given the arguments") from None
     results = [copier.copy(output) for output in outputs]
-    params.append(
-        nodes.Var("sizes", types.ShapeStructInfo([s for s in symbols.values() if isinstance(s, Symbol)]))
-    )
-    body: nodes.SeqExpr = scope.finish(
-        nodes.Tuple(tensor for result in results for tensor in tensors_in(result))
-    )
+    params.append(nodes.Var("sizes", types.ShapeStructInfo(left_open)))
+    body = copier.scope.finish(nodes.Tuple(tensors_in(nodes.Tuple(results))))
     defined = {symbol: dim for symbol, dim in copier.symbols.items() if symbol not in symbols}
     return Specialised(nodes.Function(params, body), results, defined, list(dict.fromkeys(assumed)))
 

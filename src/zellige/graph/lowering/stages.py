@@ -3,8 +3,6 @@
 A backward pass reads every saved tensor and writes every gradient. Run at once, it would hold them all.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,28 +11,26 @@ import torch
 
 from zellige import dtypes
 from zellige.graph import dims
-from zellige.graph.dims import Symbol
 from zellige.graph.lowering import tensors as t
+from zellige.graph.lowering.launches import Condition, Routine, remember
 from zellige.graph.lowering.overwrites import home
 from zellige.graph.lowering.plan import Plan
-from zellige.graph.lowering.routines import Condition, Routine, remember
-from zellige.graph.lowering.tensors import Tensor
 
 LEAST_STAGE_BYTES, _MOST_STAGES = 2**26, 32
 
 
 class _Stage(NamedTuple):
     routine: Routine
-    given: list[Tensor]
-    made: list[Tensor]
-    freed: list[Tensor]
+    given: list[t.Tensor]
+    made: list[t.Tensor]
+    freed: list[t.Tensor]
 
 
 class Stages(dict[Any, Callable[[list[torch.Tensor]], list[torch.Tensor]]]):
     """As a `Routine`, for a plan that writes no input. A call empties the list of its inputs."""
 
     def __init__(
-        self, plan: Plan, usual: Mapping[Symbol, int], conditions: Sequence[Condition], uses_graphs: bool
+        self, plan: Plan, usual: Mapping[dims.Symbol, int], conditions: Sequence[Condition], uses_graphs: bool
     ):
         used = [list(dict.fromkeys(home(x.base) for x in step.operands)) for step in plan.steps]
         last = {x: number for number, each in enumerate(used) for x in each}
@@ -63,7 +59,7 @@ class Stages(dict[Any, Callable[[list[torch.Tensor]], list[torch.Tensor]]]):
         return remember(self, key, functools.partial(self._run, launches))
 
     def _run(self, launches: Sequence[Any], inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        held: dict[Tensor, torch.Tensor] = {x: inputs[x.position] for x in self._inputs}
+        held: dict[t.Tensor, torch.Tensor] = {x: inputs[x.position] for x in self._inputs}
         inputs.clear()
         for launch, (_, given, made, freed) in zip(launches, self._stages, strict=True):
             held.update(zip(made, launch([held[x] for x in given]), strict=True))

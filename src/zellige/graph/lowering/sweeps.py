@@ -5,8 +5,6 @@ Updates that read each other's memory share one, so a parameter and its moments 
 other kernels, and those of single numbers, such as counts of steps, last.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from zellige.graph import dims
@@ -30,9 +28,8 @@ def _reads(update: Tensor) -> list[tuple[Tensor, Dims]]:
     for x, index in found:
         if isinstance(x, t.Map | t.View):
             found += (read for read in dict.fromkeys(group.reads_of(x, index)) if read not in found)
-        if len(found) > _MOST_READS or not (
-            x.size == 1 or isinstance(x, t.Map | t.View | t.Input | t.Generated)
-        ):
+        may_load = x.size == 1 or isinstance(x, t.Map | t.View | t.Input | t.Generated)
+        if len(found) > _MOST_READS or not may_load:
             return []
     return found
 
@@ -40,10 +37,8 @@ def _reads(update: Tensor) -> list[tuple[Tensor, Dims]]:
 def fuse_with_sweeps(tensors: Sequence[Tensor], results: Sequence[Tensor], is_gpu: bool) -> list[Group]:
     """As `fuse`."""
     writers, used = overwriters(tensors), {source for x in tensors for source in x.inputs}
-    whole = (x for x in results if isinstance(x, t.Update) and x not in used and isinstance(x.older, t.Input))
-    whole = (
-        x for x in whole if x.size != 0 and (x.extents, x.strides) == (x.shape, t.dense_strides(x.shape))
-    )
+    last = [x for x in results if isinstance(x, t.Update) and x not in used and isinstance(x.older, t.Input)]
+    whole = [x for x in last if x.size != 0 and (x.extents, x.strides) == (x.shape, t.dense_strides(x.shape))]
     reads: dict[Tensor, list[tuple[Tensor, Dims]]] = {x: found for x in whole if (found := _reads(x))}
     families = {x: [x] for x in reads}
     for x, found in reads.items():
@@ -61,7 +56,7 @@ def fuse_with_sweeps(tensors: Sequence[Tensor], results: Sequence[Tensor], is_gp
         group = latest.get(shape := family[0].shape)
         if group is None or len(arrays[group]) >= _MOST_ARRAYS or dims.bounds(group.root.size)[0] >= _LARGE:
             latest[shape] = group = Group(family[0], shape)
-            group.anchor, arrays[group] = group.root, set()
+            arrays[group] = set()
         for x in family:
             inside = [y for y, _ in reads[x] if isinstance(y, t.Map | t.View | t.Generated)]
             group.members |= dict.fromkeys((x, *inside))

@@ -21,6 +21,10 @@ class _Fields:
         dataclass(cls, eq=False, repr=False)
 
 
+def _arithmetic(name: str) -> Callable[[Any, Any], Any]:
+    return lambda a, b: apply(name, a, b)
+
+
 class Tensor(_Fields):
     """`order` is topological. `origin` is the graph variable whose operator made it."""
 
@@ -37,6 +41,8 @@ class Tensor(_Fields):
         """Whether what is computed from a view of it is stored with the same axis last."""
         self.derived: dict[str, Tensor] = {}
         """What lowerings have computed from it, so that the layers of a model share that."""
+
+    __add__, __sub__, __mul__, __truediv__ = map(_arithmetic, ("add", "subtract", "multiply", "divide"))
 
     @property
     def overwrites(self) -> dict[int, Tensor]:
@@ -142,8 +148,8 @@ class Matmul(Tensor):
     routing: str = ""
 
 
-class Attention(Tensor):
-    """The inputs are queries, keys, values and one for each role. With `results` it is an `R.nn.attend`."""
+class Attending(NamedTuple):
+    """How an attention scores. In a formula, `stores` has a term, at `place`, for each role that scores."""
 
     scale: float
     diagonal: Dim | None
@@ -151,6 +157,14 @@ class Attention(Tensor):
     roles: tuple[str, ...]
     block: tuple[int, ...] = ()
     in_order: bool = False
+    place: Dims = ()
+    has_statistics: bool = False
+
+
+class Attention(Tensor):
+    """The inputs are queries, keys, values and one for each role. With `results` it is an `R.nn.attend`."""
+
+    how: Attending
     results: Sequence[Tensor] = ()
 
 
@@ -275,10 +289,8 @@ _counters: dict[tuple[Any, int], Symbol] = {}
 
 
 def counter(role: Any, extent: Dim) -> Symbol:
-    most = max(dims.bounds(extent)[1] - 1, 1)
-    if (role, most) not in _counters:
-        _counters.setdefault((role, most), Symbol(f"i{role}", most=most))
-    return _counters[role, most]
+    key = role, max(dims.bounds(extent)[1] - 1, 1)
+    return _counters[key] if key in _counters else _counters.setdefault(key, Symbol(f"i{role}", most=key[1]))
 
 
 def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
@@ -292,26 +304,25 @@ def affine(x: Tensor, shape: Sequence[Dim], axes: Sequence[tuple[Dim, dict[int, 
     """A view. For each axis of `x`: its offset, and the weight of each axis of the view that moves it."""
     if isinstance(x, Literal):
         return literal(x.value, shape, x.dtype)
-    rows = [
-        (offset, tuple(moves.get(a, 0) * (n != 1) for a, n in enumerate(shape))) for offset, moves in axes
-    ]
+    offsets = [offset for offset, _ in axes]
+    rows = [tuple(moves.get(a, 0) * (n != 1) for a, n in enumerate(shape)) for _, moves in axes]
     if isinstance(x, Affine):
-        offsets = [offset for offset, _ in rows]
-        columns = [[row[1][a] for row in rows] for a in range(len(shape))]
-        rows = [
-            (offset + dot(offsets, inner), tuple(dot(c, inner) for c in columns)) for offset, inner in x.axes
-        ]
-        x = x.inputs[0]
-    view = Affine([x], tuple(shape), x.dtype, tuple(rows))
+        columns = [[row[a] for row in rows] for a in range(len(shape))]
+        rows = [tuple(dot(column, inner) for column in columns) for _, inner in x.axes]
+        offsets, x = [offset + dot(offsets, inner) for offset, inner in x.axes], x.inputs[0]
+    view = Affine([x], tuple(shape), x.dtype, tuple(zip(offsets, rows, strict=True)))
     index = counters(view.shape)
-    keeps_order = view.size == x.size and flat_index(view.source_index(index), x.shape) == flat_index(
-        index, shape
-    )
-    return reshape(x, shape) if keeps_order else view
+    if view.size == x.size and flat_index(view.source_index(index), x.shape) == flat_index(index, shape):
+        return reshape(x, shape)
+    return view
 
 
 def permute(x: Tensor, axes: Sequence[int]) -> Tensor:
     return affine(x, [x.shape[a] for a in axes], [(0, {list(axes).index(a): 1}) for a in range(x.rank)])
+
+
+def transposed(x: Tensor) -> Tensor:
+    return permute(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
 
 
 def broadcast(x: Tensor, shape: Sequence[Dim]) -> Tensor:
@@ -324,22 +335,36 @@ def broadcast(x: Tensor, shape: Sequence[Dim]) -> Tensor:
 def window(x: Tensor, ranges: dict[int, tuple[Dim, Dim, int]]) -> Tensor:
     """A slice, given the first position, the length and the step along some axes."""
     spans = [ranges.get(axis, (0, extent, 1)) for axis, extent in enumerate(x.shape)]
-    return affine(
-        x, [span[1] for span in spans], [(first, {a: step}) for a, (first, _, step) in enumerate(spans)]
-    )
+    axes = [(first, {axis: step}) for axis, (first, _, step) in enumerate(spans)]
+    return affine(x, [length for _, length, _ in spans], axes)
 
 
 def literal(value: Any, shape: Sequence[Dim], dtype: str) -> Tensor:
     return Literal((), tuple(shape), dtype, value)
 
 
-def apply(name: str, *inputs: Tensor, dtype: str | None = None, shape: Sequence[Dim] | None = None) -> Tensor:
-    """A scalar function over broadcast inputs. Shape and dtype default to the first input's."""
-    shape = inputs[0].shape if shape is None else shape
-    inputs, dtype = tuple(broadcast(x, shape) for x in inputs), dtype or inputs[0].dtype
+def before(shape: Sequence[Dim], weights: dict[int, int], limit: Dim) -> Tensor:
+    return Before((), tuple(shape), "bool", tuple(weights.get(a, 0) for a in range(len(shape))), limit)
+
+
+def number(value: Any, like: Tensor) -> Tensor:
+    """A Python number or a dimension, in the shape of `like`."""
+    if isinstance(value, dims.Symbolic):
+        return Position((), like.shape, like.dtype, (0,) * like.rank, value)
+    return literal(value, like.shape, like.dtype)
+
+
+def apply(name: str, *given: Any, dtype: str | None = None, shape: Sequence[Dim] | None = None) -> Tensor:
+    """A scalar function over broadcast tensors and numbers. By default it has the first tensor's shape.
+
+    The numbers have the last tensor's dtype, and by default so has the result.
+    """
+    tensors = [x for x in given if isinstance(x, Tensor)]
+    shape, dtype = tensors[0].shape if shape is None else shape, dtype or tensors[-1].dtype
+    inputs = [broadcast(x if isinstance(x, Tensor) else number(x, tensors[-1]), shape) for x in given]
     last = next((axis for axis in map(innermost_axis, inputs) if axis is not None), None)
     if last is None or last == len(shape) - 1:
-        return Map(list(inputs), tuple(shape), dtype, name)
+        return Map(inputs, tuple(shape), dtype, name)
     order = [*range(last), *range(last + 1, len(shape)), last]
     result = Map([permute(x, order) for x in inputs], tuple(shape[a] for a in order), dtype, name)
     result.keeps_layout = True

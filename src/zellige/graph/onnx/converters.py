@@ -535,7 +535,7 @@ def _lp_norm(x, *, axis, p):
 @converts("LRN")
 def _local_response_norm(x, *, size, alpha, beta, bias):
     y = c.wide(x)
-    total = image.window_sums(y * y, {1: image.Slide(size, 1, (size - 1) // 2, size // 2, 1, False)})
+    total = image.pooled(y * y, {1: image.Slide(size, 1, (size - 1) // 2, size // 2, 1, False)})
     return like(y / R.power(like(bias, y) + like(alpha / size, y) * total, like(beta, y)), x)
 
 

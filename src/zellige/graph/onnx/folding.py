@@ -4,8 +4,6 @@ ONNX has no symbols, so a model asks for a `Shape` and does arithmetic on that t
 an array of dimensions, and the operators' own references move its elements.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Iterator

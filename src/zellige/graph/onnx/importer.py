@@ -1,7 +1,5 @@
 """`from_onnx`: a model as a module."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import os

@@ -7,21 +7,19 @@
 
 from typing import TYPE_CHECKING
 
-from zellige.graph.ops import calls, checks, compounds, creation, elementwise, experts, host, image, indexing
-from zellige.graph.ops import nn, products, reductions, registry, scored, sequences, shapes, slices, updates
+from zellige.graph.ops import attention, calls, checks, compounds, creation, elementwise, host, image
+from zellige.graph.ops import indexing, nn, products, reductions, registry, sequences, shapes, slices
 
 if TYPE_CHECKING:
     from zellige.graph.ops.calls import *
     from zellige.graph.ops.checks import *
     from zellige.graph.ops.creation import *
     from zellige.graph.ops.elementwise import *
-    from zellige.graph.ops.experts import *
     from zellige.graph.ops.host import *
     from zellige.graph.ops.products import *
     from zellige.graph.ops.reductions import *
     from zellige.graph.ops.shapes import *
     from zellige.graph.ops.slices import *
-    from zellige.graph.ops.updates import *
     from zellige.graph.ops.compounds import *  # type: ignore[assignment]
     from zellige.graph.ops.indexing import *  # type: ignore[assignment]
     from zellige.graph.ops.sequences import *  # type: ignore[assignment]

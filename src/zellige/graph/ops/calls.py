@@ -1,7 +1,5 @@
 """Calls that leave the graph: to kernels and to registered Python functions."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +9,6 @@ from zellige.entry.kernel import compile
 from zellige.errors import UnsupportedError
 from zellige.graph import types
 from zellige.graph.arrays import NDArray, map_arrays
-from zellige.graph.dims import Dim
 from zellige.graph.errors import GraphError, GraphTypeError
 from zellige.graph.nodes import Call, Expr, ExternFunc, Op, PrimFunc, Tuple, as_expr
 from zellige.graph.ops import rules
@@ -59,7 +56,7 @@ def _destination_passing(name: str, func: Any, args: Any, result: Any, *extra: E
 
 def _allocating(func: StructInfo, args: StructInfo, *sizes: StructInfo, declared: Any) -> StructInfo:
     result = declared_type(declared)
-    for each in result.fields if isinstance(result, TupleStructInfo) else [result]:
+    for each in getattr(result, "fields", [result]):
         if rules.tensor(each).dims is None:
             raise rules.Mismatch(f"the result {each} needs a shape, to be allocated")
     return result
@@ -103,7 +100,7 @@ def _run_kernel(host: Any, call: Call, environment: Any, kernel: Any, inputs: An
     return _filled(host, call, environment, fill)
 
 
-def _lower_kernel(call: Call, kernel: Any, inputs: Sequence[Any], sizes: Sequence[Dim] = ()) -> Any:
+def _lower_kernel(call: Call, kernel: Any, inputs: Sequence[Any], sizes: types.Dims = ()) -> Any:
     program, declared, sources = _tile_program(kernel, call), call.struct_info, _in_place(call)
     arguments = (*inputs, *[None] * sources.count(-1), *sizes)
     if len(program.params) != len(arguments) or program.outputs:

@@ -7,10 +7,7 @@
 `R.nn.relu6(x)` is then one call, which patterns can match. The body gives its type, meaning and lowering.
 """
 
-from __future__ import annotations
-
 import functools
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,7 +17,7 @@ from zellige.graph import arrays, dims, types
 from zellige.graph.dims import Dim
 from zellige.graph.nodes import Call, Constant, Expr, Function, ShapeExpr, Tuple, Var, as_expr, const
 from zellige.graph.ops import creation, rules, shapes, slices
-from zellige.graph.ops.registry import call, op_name, operator
+from zellige.graph.ops.registry import Declare, call_maker, op_name, operator
 
 
 class _Undeclared(Exception):
@@ -45,14 +42,13 @@ def _as_constant(value: Any) -> Expr:
     return ShapeExpr(value) if isinstance(value, arrays.ShapeTuple) else Tuple(map(_as_constant, value))
 
 
-def composite(name: str, operands: int = 1, spell: Any = dict, then: Any = None) -> Callable[..., Any]:
+def composite(name: str, operands: int = 1, spell: Any = dict, then: Any = None) -> Declare:
     """Declare an operator by its body, of `operands` and then attributes. `spell` gives those one form.
 
     `then(result, *operands)` may put another primitive in the place of the body's.
     """
 
     def declare(body: Callable[..., Any]) -> Callable[..., Call]:
-        signature = inspect.signature(body)
 
         def expand(args: Sequence[Expr], attrs: Any) -> Any:
             from zellige.graph.builder import Blocks
@@ -79,15 +75,7 @@ def composite(name: str, operands: int = 1, spell: Any = dict, then: Any = None)
                 found = lower_sequence(expand(node.args, node.attrs), node.args, values)
             return then(found, *values) if then else found
 
-        @functools.wraps(body)
-        def make_call(*args: Any, **named: Any) -> Call:
-            (bound := signature.bind(*args, **named)).apply_defaults()
-            given = list(spell(bound.arguments).items())
-            attrs = dict(given[operands:])
-            names = {key: types.dtype_name(attrs[key]) or "void" for key in attrs if key.endswith("dtype")}
-            return call(name, *(x for _, x in given[:operands]), **{**attrs, **names})
-
-        return operator(name, rule, reference=reference, lower=lower)(make_call)
+        return operator(name, rule, reference, lower)(call_maker(name, body, operands, spell))
 
     return declare
 
@@ -113,8 +101,7 @@ def _scalar(text: str, value: Any, dtype: str) -> Expr:
 def cast(x: Any, dtype: str) -> Expr:
     """A tensor, a dimension or a number as a tensor of `dtype`."""
     if isinstance(x, dims.Symbolic):
-        size: Dim = x
-        x = shapes.reshape(creation.arange(size, size + 1), ())
+        x = shapes.reshape(creation.arange(x, dims.as_dim(x) + 1), ())
     if isinstance(x, Expr):
         return x if dtype_of(x) == dtype else x.astype(dtype)
     return _scalar(repr(x), x, dtype)
@@ -171,6 +158,10 @@ def positions(shape: Sequence[Dim], axis: int) -> Expr:
 
 def filled(shape: Sequence[Dim], value: Any, dtype: str) -> Expr:
     return broadcast(cast(value, dtype), shape)
+
+
+def flattened(x: Expr) -> Expr:
+    return reshape(x, [dims.product(shape_of(x))])
 
 
 def join(parts: Sequence[Expr], axis: int) -> Expr:

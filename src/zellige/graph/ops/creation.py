@@ -3,44 +3,39 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from zellige.graph import types
-from zellige.graph.dims import Dim
 from zellige.graph.nodes import Call, Expr, PrimValue, const
-from zellige.graph.ops import elementwise, rules
+from zellige.graph.ops import rules
 from zellige.graph.ops.deferred import t
-from zellige.graph.ops.registry import call, operator
-from zellige.graph.ops.rules import demand, shaped, tensor
+from zellige.graph.ops.registry import call, operator, typed
 from zellige.graph.types import StructInfo
 
 
-def _filled_type(shape: StructInfo, dtype: str) -> StructInfo:
-    return shaped(rules.shape(shape).dims, dtype, rules.shape(shape).ndim)
+def _filled_type(shape: rules.Shape, dtype: Any) -> StructInfo:
+    return rules.shaped(shape.dims, dtype, shape.ndim)
 
 
 def _filler(name: str, value: int) -> Callable[..., Call]:
-    def make_call(shape: Any, dtype: Any) -> Call:
-        return call(name, rules.as_shape(shape), dtype=types.dtype_name(dtype))
+    def lower(call: Call, shape: types.Dims) -> t.Tensor:
+        return t.literal(value, shape, call.struct_info.dtype)
 
-    def lower(call: Call, shape: Sequence[Dim]) -> t.Tensor:
-        return t.literal(value, shape, call.attrs.dtype)
-
-    return operator(name, _filled_type, lambda shape, dtype: np.full(shape, float(value)), lower)(make_call)
+    return typed(name, lambda shape, dtype: np.full(shape, float(value)), lower)(_filled_type)
 
 
 zeros, ones = _filler("zeros", 0), _filler("ones", 1)
 
 
-def _full_type(shape: StructInfo, value: StructInfo, dtype: str = "void") -> StructInfo:
-    demand(tensor(value).ndim <= 0, "the fill value must be a tensor of rank 0")
-    return _filled_type(shape, types.dtype_name(dtype) or tensor(value).dtype)
+def _full_type(shape: StructInfo, value: Any, dtype: str = "void") -> StructInfo:
+    rules.demand(rules.tensor(value).ndim <= 0, "the fill value must be a tensor of rank 0")
+    return _filled_type(rules.shape(shape), types.dtype_name(dtype) or value.dtype)
 
 
-def _lower_full(call: Call, shape: Sequence[Dim], value: t.Tensor) -> t.Tensor:
+def _lower_full(call: Call, shape: types.Dims, value: t.Tensor) -> t.Tensor:
     return t.broadcast(t.cast(value, call.struct_info.dtype), shape)
 
 
@@ -53,10 +48,10 @@ def full(shape: Any, fill_value: Any, dtype: Any = None) -> Call:
 def _arange_type(start: StructInfo, end: StructInfo, step: StructInfo, dtype: str = "int64") -> StructInfo:
     first, last = rules.prim_dim(start), rules.prim_dim(end)
     shape = None if first is None or last is None else [rules.count(first, last, rules.step(step))]
-    return shaped(shape, dtype, 1)
+    return rules.shaped(shape, dtype, 1)
 
 
-def _lower_arange(call: Call, start: Dim, end: Dim, step: int) -> t.Tensor:
+def _lower_arange(call: Call, start: Any, end: Any, step: int) -> t.Tensor:
     return t.Position((), call.struct_info.dims, call.struct_info.dtype, (step,), start)
 
 
@@ -72,27 +67,15 @@ def arange(start: Any, end: Any = None, step: Any = 1, dtype: Any = None) -> Cal
     return call("arange", *limits, dtype=types.dtype_name(dtype) or "int64")
 
 
-def _triangle_type(x: StructInfo, k: StructInfo) -> StructInfo:
-    rules.prim_dim(k)
-    demand(tensor(x).ndim not in (0, 1), "expected at least two axes")
+def _triangle_type(x: rules.Tensor, k: rules.Size = 0) -> StructInfo:
+    rules.demand(x.ndim not in (0, 1), "expected at least two axes")
     return x
 
 
-def before(shape: Sequence[Dim], weights: dict[int, int], limit: Dim) -> t.Tensor:
-    return t.Before((), tuple(shape), "bool", tuple(weights.get(a, 0) for a in range(len(shape))), limit)
-
-
-def triangle(x: t.Tensor, k: Dim, is_lower: bool, filler: Any = 0) -> t.Tensor:
+def triangle(x: t.Tensor, k: Any, is_lower: bool, filler: Any = 0) -> t.Tensor:
     sign = 1 if is_lower else -1
-    is_kept = before(x.shape, {x.rank - 1: sign, x.rank - 2: -sign}, sign * k + 1)
-    return t.apply("where", is_kept, x, elementwise.number_like(filler, x), dtype=x.dtype)
+    return t.apply("where", t.before(x.shape, {x.rank - 1: sign, x.rank - 2: -sign}, sign * k + 1), x, filler)
 
 
-@operator("tril", _triangle_type, reference=np.tril, lower=lambda call, x, k: triangle(x, k, True))
-def tril(x: Any, k: Any = 0) -> Call:
-    return call("tril", x, k)
-
-
-@operator("triu", _triangle_type, reference=np.triu, lower=lambda call, x, k: triangle(x, k, False))
-def triu(x: Any, k: Any = 0) -> Call:
-    return call("triu", x, k)
+tril = typed("tril", np.tril, lambda call, x, k: triangle(x, k, True))(_triangle_type)
+triu = typed("triu", np.triu, lambda call, x, k: triangle(x, k, False))(_triangle_type)

@@ -6,7 +6,7 @@ So a lowering can stand beside its type rule, and a program that only rewrites g
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["T", "attention_schedules", "indices", "packing", "row_kernels", "sorting", "t"]
+__all__ = ["T", "attention_schedules", "factors", "indices", "row_kernels", "sorting", "t"]
 
 
 class _Deferred:
@@ -21,11 +21,11 @@ class _Deferred:
 
 if TYPE_CHECKING:
     import zellige.language as T
-    from zellige.graph.lowering import indices, packing, row_kernels, sorting
+    from zellige.graph.lowering import factors, indices, row_kernels, sorting
     from zellige.graph.lowering import tensors as t
     from zellige.templates import attention_schedules
 else:
     T, t = _Deferred("zellige.language"), _Deferred("zellige.graph.lowering.tensors")
     attention_schedules = _Deferred("zellige.templates.attention_schedules")
-    for _name in "indices", "packing", "row_kernels", "sorting":
+    for _name in "indices", "factors", "row_kernels", "sorting":
         globals()[_name] = _Deferred(f"zellige.graph.lowering.{_name}")

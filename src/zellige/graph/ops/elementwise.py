@@ -14,7 +14,7 @@ from zellige.graph import dims, types
 from zellige.graph.nodes import Call
 from zellige.graph.ops import rules
 from zellige.graph.ops.deferred import T, t
-from zellige.graph.ops.registry import call, operator
+from zellige.graph.ops.registry import call, operator, typed
 from zellige.graph.ops.rules import demand, shaped, tensor
 from zellige.graph.types import PrimStructInfo, StructInfo, TensorStructInfo
 
@@ -39,7 +39,8 @@ class Scalar(NamedTuple):
 
 
 SCALARS = {
-    # These are no operators: only lowerings apply them.
+    # Only lowerings apply these.
+    "astype": Scalar(lambda x: x, is_step=True, is_accurate=True),
     "choose": Scalar(lambda condition, a, b: T.if_then_else(condition, a, b), is_accurate=True),
     "copy": Scalar(lambda x: x, is_accurate=True),
     "is_peak": Scalar(lambda x, peak: (x == peak) | (x != x), is_step=True),
@@ -62,11 +63,7 @@ def unary(
     name: str, reference: Compute, compute: Compute, check: Check = rules.floating, **traits: Any
 ) -> Callable[[Any], Call]:
     """Declare an operator from its function in NumPy and in the tile language."""
-
-    def make_call(x: Any) -> Call:
-        return call(name, x)
-
-    return _declare(name, check, reference, compute, **traits)(make_call)
+    return _declare(name, check, reference, compute, **traits)(lambda x: call(name, x))
 
 
 def _broadcast_all(dtype: str, *operands: TensorStructInfo) -> TensorStructInfo:
@@ -90,16 +87,6 @@ def _truth(type_: StructInfo) -> TensorStructInfo:
     return x
 
 
-@functools.cache
-def _binary_type(check: Check, result_dtype: str) -> Callable[..., StructInfo]:
-    def infer(x1: StructInfo, x2: StructInfo) -> StructInfo:
-        a, b = check(x1), check(x2)
-        dtype = rules.common_dtype(a, b)
-        return _broadcast_all(result_dtype or dtype, a, b)
-
-    return infer
-
-
 def binary(
     name: str,
     reference: Compute,
@@ -110,10 +97,11 @@ def binary(
 ) -> Callable[[Any, Any], Call]:
     """As `unary`, for two operands of one dtype. The result has theirs, or else `dtype`."""
 
-    def make_call(x1: Any, x2: Any) -> Call:
-        return call(name, x1, x2)
+    def rule(x1: StructInfo, x2: StructInfo) -> StructInfo:
+        common = rules.common_dtype(a := check(x1), b := check(x2))
+        return _broadcast_all(dtype or common, a, b)
 
-    return _declare(name, _binary_type(check, dtype), reference, compute, **traits)(make_call)
+    return _declare(name, rule, reference, compute, **traits)(lambda x1, x2: call(name, x1, x2))
 
 
 _comparison = functools.partial(binary, check=tensor, dtype="bool", is_step=True)
@@ -226,35 +214,11 @@ def where(condition: Any, x1: Any, x2: Any) -> Call:
     return call("where", condition, x1, x2)
 
 
-def _astype_type(x: StructInfo, dtype: str) -> StructInfo:
-    demand(dtype, "the dtype must be given")
-    return tensor(x).with_dtype(dtype)
-
-
-SCALARS["astype"] = Scalar(lambda x: x, is_step=True, is_accurate=True)
-
-
 # Every result is converted to its type's dtype, so nothing else is left to do.
-@operator("astype", _astype_type, reference=lambda x, dtype: x, lower=lambda call, x: x)
-def astype(x: Any, dtype: Any) -> Call:
-    return call("astype", x, dtype=types.dtype_name(dtype))
-
-
-def number_like(value: Any, like: t.Tensor) -> t.Tensor:
-    """A Python number or a dimension, in the shape of `like`."""
-    if isinstance(value, dims.Symbolic):
-        return t.Position((), like.shape, like.dtype, (0,) * like.rank, value)
-    return t.literal(value, like.shape, like.dtype)
-
-
-def with_number(name: str, x: t.Tensor, value: Any) -> t.Tensor:
-    return t.apply(name, x, number_like(value, x))
-
-
-def _clip_type(x: StructInfo, low: StructInfo, high: StructInfo) -> StructInfo:
-    are_numbers = type(low) is type(high) is PrimStructInfo
-    demand(are_numbers, "the limits must be numbers; for tensors use R.minimum and R.maximum")
-    return rules.number(x)
+@typed("astype", reference=lambda x, dtype: x, lower=lambda call, x: x)
+def astype(x: rules.Tensor, dtype: Any) -> StructInfo:
+    demand(types.dtype_name(dtype), "the dtype must be given")
+    return x.with_dtype(dtype)
 
 
 def _lower_clip(call: Call, x: t.Tensor, low: Any, high: Any) -> t.Tensor:
@@ -262,10 +226,12 @@ def _lower_clip(call: Call, x: t.Tensor, low: Any, high: Any) -> t.Tensor:
     for name, limit in ("maximum", low), ("minimum", high):
         if isinstance(limit, dims.Symbolic) and dtype.is_integer and dtype.bits < 64:
             limit = dims.maximum(dims.minimum(limit, dtype.highest), dtype.lowest)
-        x = with_number(name, x, limit)
+        x = t.apply(name, x, limit)
     return x
 
 
-@operator("clip", _clip_type, reference=np.clip, lower=_lower_clip)
-def clip(x: Any, min: Any, max: Any) -> Call:
-    return call("clip", x, min, max)
+@typed("clip", np.clip, _lower_clip)
+def clip(x: rules.Value, min: rules.Value, max: rules.Value) -> StructInfo:
+    are_numbers = type(min) is type(max) is PrimStructInfo
+    demand(are_numbers, "the limits must be numbers; for tensors use R.minimum and R.maximum")
+    return rules.number(x)

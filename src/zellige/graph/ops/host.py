@@ -1,7 +1,5 @@
 """Operators that the host runs: conditions, printing, and questions about a tensor's shape or dtype."""
 
-from __future__ import annotations
-
 import builtins
 import operator as python
 import re
@@ -14,33 +12,24 @@ from zellige.graph import types
 from zellige.graph.arrays import NDArray, ShapeTuple, map_arrays
 from zellige.graph.decisions import undecidable
 from zellige.graph.nodes import Call, Expr, PrimValue
-from zellige.graph.ops.registry import call, operator
-from zellige.graph.ops.rules import demand, tensor
-from zellige.graph.types import PrimStructInfo, ShapeStructInfo, StructInfo
+from zellige.graph.ops import rules
+from zellige.graph.ops.registry import call, operator, typed
 
-_RELATIONS = "eq", "ne", "lt", "le", "gt", "ge"
+_RELATIONS, _INTEGER = ("eq", "ne", "lt", "le", "gt", "ge"), types.PrimStructInfo("int64")
 _effect = partial(operator, rule=lambda *values, format: types.VOID, defaults={"format": ""}, is_pure=False)
 
 
-@operator("null_value", lambda: types.OBJECT, run=lambda host, call, environment: None)
-def null_value() -> Call:
-    return call("null_value")
+@typed("null_value", run=lambda host, call, environment: None)
+def null_value() -> types.StructInfo:
+    return types.OBJECT
 
 
-def _compare_type(a: StructInfo, b: StructInfo, relation: str) -> StructInfo:
-    are_scalars = type(a) is type(b) is PrimStructInfo
-    demand(relation in _RELATIONS and are_scalars, f"expected two dimensions and one of {_RELATIONS}")
-    return PrimStructInfo("bool")
-
-
-@operator(
-    "inspect.compare",
-    _compare_type,
-    run=lambda host, call, environment, a, b: getattr(python, call.attrs.relation)(a, b),
-)
-def compare(a: Any, b: Any, relation: str) -> Call:
+@typed("inspect.compare", run=lambda host, call, values, a, b: getattr(python, call.attrs.relation)(a, b))
+def compare(a: rules.Value, b: rules.Value, relation: str) -> types.StructInfo:
     """What a script's `if n % 2 == 0` asks, when `n` is symbolic."""
-    return call("inspect.compare", a, b, relation=relation)
+    are_scalars = type(a) is type(b) is types.PrimStructInfo
+    rules.demand(relation in _RELATIONS and are_scalars, f"expected two dimensions and one of {_RELATIONS}")
+    return types.PrimStructInfo("bool")
 
 
 def _run_assert(host: Any, call: Call, environment: Any, holds: Any, *values: Any) -> tuple[()]:
@@ -75,13 +64,9 @@ def print(*values: Any, format: Any = "") -> Call:
     return call("print", *values, format=getattr(format, "value", format))
 
 
-def _shape_of_type(x: StructInfo) -> StructInfo:
-    return ShapeStructInfo(tensor(x).dims, tensor(x).ndim)
-
-
-@operator("shape_of", _shape_of_type, run=lambda host, call, environment, x: ShapeTuple(x.shape))
-def shape_of(x: Any) -> Call:
-    return call("shape_of", x)
+@typed("shape_of", run=lambda host, call, environment, x: ShapeTuple(x.shape))
+def shape_of(x: rules.Tensor) -> types.StructInfo:
+    return types.ShapeStructInfo(x.dims, x.ndim)
 
 
 def _dtype_size(dtype: str, part: str) -> int:
@@ -91,16 +76,11 @@ def _dtype_size(dtype: str, part: str) -> int:
     return bits if part == "bits" else lanes
 
 
-def _dtype_part_type(x: StructInfo, part: str) -> StructInfo:
-    tensor(x)
-    return PrimStructInfo("int64")
+def _run_dtype_part(host: Any, call: Call, environment: Any, x: Any) -> int:
+    return _dtype_size(dtypes.parse(x.dtype), call.attrs.part)
 
 
-@operator(
-    "inspect.dtype_part",
-    _dtype_part_type,
-    run=lambda host, call, environment, x: _dtype_size(dtypes.parse(x.dtype), call.attrs.part),
-)
+@operator("inspect.dtype_part", lambda x, part: rules.tensor(x) and _INTEGER, run=_run_dtype_part)
 def dtype_part(x: Any, part: str) -> Expr:
     """`x.dtype.bits` or `x.dtype.lanes`: a number if the dtype is known, else a call."""
     dtype = getattr(x.struct_info, "dtype", "")

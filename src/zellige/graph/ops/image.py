@@ -1,13 +1,10 @@
 """Operators that move a window over a signal, an image or a volume: padding, pooling and resizing."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from zellige import dtypes
 from zellige.graph import dims, types
 from zellige.graph.dims import Dim
 from zellige.graph.nodes import Expr
@@ -92,21 +89,15 @@ def slides(layout: str, sizes: Any, strides: Any, padding: Any, dilation: Any, c
     return {layout.index(name): Slide(*row, bool(ceil)) for name, *row in rows}  # type: ignore[call-arg]
 
 
-def window_sums(x: Expr, moves: dict[int, Slide]) -> Expr:
+def pooled(x: Expr, moves: dict[int, Slide], reduction: str = "sum") -> Expr:
+    """The "sum" or the "max" of each window."""
     for axis, slide in moves.items():
-        x = slide.pooled(x, axis, False, 0)
-    return x
-
-
-def _max_pool(x: Expr, moves: dict[int, Slide], counts_padding: bool) -> Expr:
-    least = -math.inf if types.is_float(dtype_of(x)) else dtypes.parse(dtype_of(x)).lowest
-    for axis, slide in moves.items():
-        x = slide.pooled(x, axis, True, least)
+        x = slide.pooled(x, axis, reduction == "max", rules.neutral(reduction, dtype_of(x)))
     return x
 
 
 def _avg_pool(x: Expr, moves: dict[int, Slide], counts_padding: bool) -> Expr:
-    total = window_sums(c.wide(x), moves)
+    total = pooled(c.wide(x), moves)
     if not any(s.ceil_mode or (not counts_padding and (s.before, s.after) != (0, 0)) for s in moves.values()):
         return total / like(math.prod(slide.size for slide in moves.values()), total)
     counts = []
@@ -152,7 +143,7 @@ def _declare_pools(rank: int) -> None:
             moves = slides(layout, pool_size, strides, padding, dilation, ceil_mode)
             return _relaid(like(pool(data, moves, count_include_pad), data), layout, out_layout)
 
-    declare("max", _max_pool)
+    declare("max", lambda x, moves, counts_padding: pooled(x, moves, "max"))
     declare("avg", _avg_pool)
 
     @composite(f"nn.adaptive_avg_pool{rank}d", spell=spell)

@@ -1,28 +1,27 @@
 """Operators that pick elements by index, put them there, or repeat and reorder them."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
+from zellige.errors import ArgumentError
 from zellige.graph import dims
 from zellige.graph.dims import Dim
-from zellige.graph.nodes import Call, Expr
+from zellige.graph.nodes import Call, Expr, Tuple
 from zellige.graph.ops import checks, creation, rules, shapes
 from zellige.graph.ops import composing as c
 from zellige.graph.ops import elementwise as e
 from zellige.graph.ops.composing import composite, dtype_of, shape_of
 from zellige.graph.ops.deferred import indices as proofs
 from zellige.graph.ops.deferred import row_kernels, sorting, t
-from zellige.graph.ops.registry import call, operator
+from zellige.graph.ops.registry import typed
 from zellige.graph.ops.rules import demand
 from zellige.graph.ops.slices import concat, take
-from zellige.graph.ops.updates import update
 
+OUTSIDE = "that R.update stays within its tensor"
 _COMBINED = {"add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
 
@@ -58,7 +57,7 @@ def _element_places(data: Expr, indices: Expr, axis: int) -> Expr:
 
 @composite("gather_elements", 2)
 def gather_elements(data: Any, indices: Any, axis: int = 0) -> Expr:
-    return take(c.reshape(data, [dims.product(shape_of(data))]), _element_places(data, indices, axis), 0)
+    return take(c.flattened(data), _element_places(data, indices, axis), 0)
 
 
 def _slice_places(data: Expr, indices: Expr, batch_dims: int = 0) -> tuple[Expr, Expr]:
@@ -79,8 +78,63 @@ def gather_nd(data: Any, indices: Any, batch_dims: int = 0) -> Expr:
     return take(*_slice_places(data, indices, batch_dims), 0)
 
 
+def slacks(size: Dim, offset: Dim, strides: Sequence[Dim], extents: Sequence[Dim]) -> list[Dim]:
+    """None is negative if the places of an update lie among `size` elements."""
+    last = sum((extent - 1) * stride for extent, stride in zip(extents, strides, strict=True))
+    # An empty update may start anywhere.
+    any_placed = 1 if all(dims.bounds(n)[0] > 0 for n in extents) else dims.minimum(dims.product(extents), 1)
+    return [dims.as_dim(each * any_placed) for each in (offset, *strides, size - 1 - offset - last)]
+
+
+def _numpy_update(x: Any, values: Any, offset: int, strides: Any, indices: Any, lengths: Any) -> np.ndarray:
+    if min(slacks(x.size, offset, strides, (*values.shape, *lengths))) < 0:
+        raise ArgumentError(f"the graph requires {OUTSIDE}")
+    chosen = (checks.numpy_checked(*each, False) for each in zip(indices, lengths, strict=True))
+    terms = zip((*np.indices(values.shape), *chosen), strides, strict=True)
+    result = x.copy()
+    result.reshape(-1)[offset + sum(index * stride for index, stride in terms)] = values
+    return result
+
+
+def _checked(places: Any, length: Dim) -> Any:
+    return proofs.checked(places, length, False, checks.OUT_OF_RANGE)
+
+
+def _lower_update(call: Call, x: Any, new: Any, offset: Dim, strides: Any, indices: Any, lengths: Any) -> Any:
+    inputs = [x, new, *(t.broadcast(each, new.shape) for each in map(_checked, indices, lengths))]
+    return x if new.size == 0 else t.Update(inputs, x.shape, x.dtype, offset, strides, lengths)
+
+
+_IndexTuple = Annotated[Any, rules.Form(Tuple, lambda given: [*map(rules.index, given.fields)])]
+
+
+@typed("update", _numpy_update, _lower_update, is_exact=True)
+def update(
+    x: rules.Tensor,
+    values: rules.Tensor,
+    offset: rules.Size,
+    strides: rules.Shape,
+    indices: _IndexTuple = (),
+    lengths: rules.Shape = (),  # type: ignore[assignment]
+) -> Any:
+    """`x` with `values[i]` at the flat position `offset + strides · (*i, *(each[i] for each in indices))`.
+
+    Each tensor of indices broadcasts to the values, and is from 0 to below its length. Of values that
+    indices send to one position, any may stay. The strides alone must not do that, and none is negative.
+    """
+    demand(all(n >= 0 for n in strides.dims or () if isinstance(n, int)), "a stride cannot be negative")
+    rules.common_dtype(x, values)
+    demand(lengths.ndim == len(indices), "expected a length for each tensor of indices")
+    has_strides = values.ndim < 0 or strides.ndim == values.ndim + lengths.ndim
+    demand(has_strides, "expected a stride for each axis of the values, and for each tensor of indices")
+    for each in (each.dims for each in indices if each.dims is not None):
+        fits = values.dims is None or rules.broadcast(each, values.dims) in (None, values.dims)
+        demand(fits, "the indices must broadcast to the shape of the values")
+    return x
+
+
 def _numpy_combine_rows(x: Any, places: Any, rows: Any, function: str = "add", **order: bool) -> np.ndarray:
-    getattr(np, function).at(result := x.copy(), checks.numpy_check_indices(places, len(x), False), rows)
+    getattr(np, function).at(result := x.copy(), checks.numpy_checked(places, len(x), False), rows)
     return result
 
 
@@ -88,38 +142,34 @@ def _lower_combine_rows(call: Call, x: Any, places: Any, rows: Any) -> Any:
     function, in_order = call.attrs.function, call.attrs.in_order
     is_atomic = not in_order and function == "add" and x.dtype in ("float32", "float64", "int32", "int64")
     program = row_kernels.combine_rows(x.dtype, None if is_atomic else e.SCALARS[function].compute)
-    places = t.cast(proofs.checked(places, x.shape[0], False, "an index is out of range"), "int64")
+    places = t.cast(_checked(places, x.shape[0]), "int64")
     return t.call_kernel(program, (x, places, rows), [(x.shape, x.dtype, None, 0)])[0]
 
 
-@operator("combine_rows", lambda x, *_, **how: x, reference=_numpy_combine_rows, lower=_lower_combine_rows)
-def combine_rows(x: Any, places: Any, rows: Any, function: str, in_order: bool = True) -> Call:
+@typed("combine_rows", _numpy_combine_rows, _lower_combine_rows)
+def combine_rows(
+    x: rules.Value, places: rules.Value, rows: rules.Value, function: str, in_order: bool = True
+) -> Any:
     """A matrix after `x[places[i]] = function(x[places[i]], rows[i])` for each `i`, in turn if `in_order`."""
-    return call("combine_rows", x, places, rows, function=function, in_order=in_order)
-
-
-def _add_rows_type(x: Any, places: Any, rows: Any) -> Any:
-    (length, width), (count,), given = (rules.tensor(each).dims or () for each in (x, places, rows))
-    demand(given == (count, width) and rules.common_dtype(x, rules.floating(rows)), "the rows do not fit")
-    demand(type(width) is int and width and dims.bounds(length)[1] < 2**31, "its width varies, or it is huge")
     return x
 
 
 def _lower_add_rows(call: Call, x: Any, places: Any, rows: Any) -> Any:
-    shape, places = (1, places.size), proofs.checked(places, x.shape[0], False, "an index is out of range")
+    shape, places = (1, places.size), _checked(places, x.shape[0])
     sort = t.Tailored(sorting.sort_rows, 0, ("int32", False, dims.bounds(places.size)[1], None))
-    keys = t.reshape(t.cast(places, "int32"), shape)
+    keys, program = t.reshape(t.cast(places, "int32"), shape), row_kernels.add_rows(x.dtype, x.shape[1])
     found = t.call_kernel(sort, (keys, None, None), [(shape, "int32"), (shape, "int64")])
     arguments = x, *(t.reshape(each, places.shape) for each in found), rows
-    return t.call_kernel(row_kernels.add_rows(x.dtype, x.shape[1]), arguments, [(x.shape, x.dtype, None, 0)])[
-        0
-    ]
+    return t.call_kernel(program, arguments, [(x.shape, x.dtype, None, 0)])[0]
 
 
-@operator("add_rows", _add_rows_type, _numpy_combine_rows, _lower_add_rows)
-def add_rows(x: Any, places: Any, rows: Any) -> Call:
+@typed("add_rows", _numpy_combine_rows, _lower_add_rows)
+def add_rows(x: rules.Tensor, places: rules.Tensor, rows: rules.Floats) -> Any:
     """A matrix after `x[places[i]] += rows[i]` for each `i`. It sorts, so its sums never vary."""
-    return call("add_rows", x, places, rows)
+    (length, width), (count,) = x.dims or (), places.dims or ()
+    demand(rows.dims == (count, width) and rules.common_dtype(x, rows), "the rows do not fit")
+    demand(type(width) is int and width and dims.bounds(length)[1] < 2**31, "its width varies, or it is huge")
+    return x
 
 
 def _scattered(table: Expr, places: Expr, updates: Expr, reduction: str) -> Expr:
@@ -139,8 +189,8 @@ def _scattered(table: Expr, places: Expr, updates: Expr, reduction: str) -> Expr
 
 @composite("scatter_elements", 3)
 def scatter_elements(data: Any, indices: Any, updates: Any, axis: int = 0, reduction: str = "update") -> Expr:
-    flat, places = c.reshape(data, [dims.product(shape_of(data))]), _element_places(data, indices, axis)
-    return c.reshape(_scattered(flat, places, updates, reduction), shape_of(data))
+    places = _element_places(data, indices, axis)
+    return c.reshape(_scattered(c.flattened(data), places, updates, reduction), shape_of(data))
 
 
 @composite("scatter_nd", 3)

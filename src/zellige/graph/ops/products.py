@@ -1,42 +1,30 @@
-"""Matrix products and convolutions."""
+"""Matrix products: plain, by experts, with packed weights, and as convolutions."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from zellige import dtypes
+from zellige.errors import ArgumentError
 from zellige.graph import dims, types
 from zellige.graph.dims import Dim
-from zellige.graph.nodes import Call, Op
-from zellige.graph.ops import checks, rules, slices
-from zellige.graph.ops.deferred import indices, packing, t
+from zellige.graph.nodes import Call, Expr, Op
+from zellige.graph.ops import checks, rules, shapes, slices
+from zellige.graph.ops import composing as c
+from zellige.graph.ops import elementwise as e
+from zellige.graph.ops.deferred import factors, indices, row_kernels, t
 from zellige.graph.ops.reductions import reduce
-from zellige.graph.ops.registry import call, offer, operator
-from zellige.graph.ops.rules import Mismatch, demand, shaped, tensor
+from zellige.graph.ops.registry import offer, typed
+from zellige.graph.ops.rules import Mismatch, demand, shaped
 
 _MOST_TAPS = 64
 AXES = "DHW"
 """In layouts, the letters of a volume's axes. An image has the last two."""
-
-
-def _matmul_type(x1: types.StructInfo, x2: types.StructInfo, out_dtype: str = "void") -> types.StructInfo:
-    a, b = tensor(x1), tensor(x2)
-    dtype = types.dtype_name(out_dtype) or rules.common_dtype(a, b)
-    demand(0 not in (a.ndim, b.ndim) and dtype != "bool", "expected numeric tensors of at least one axis")
-    if -1 in (a.ndim, b.ndim):
-        return shaped(None, dtype)
-    ndim = max(a.ndim, b.ndim, 2) - (a.ndim == 1) - (b.ndim == 1)
-    if a.dims is None or b.dims is None:
-        return shaped(None, dtype, ndim)
-    rules.require_equal(a.dims[-1], b.dims[-2 if b.ndim > 1 else 0], "the contracted dimensions")
-    batch = rules.broadcast(a.dims[:-2], b.dims[:-2]) if b.ndim > 2 else a.dims[:-2]
-    shape = None if batch is None else batch + a.dims[-2:-1] + (b.dims[-1:] if b.ndim > 1 else ())
-    return shaped(shape, dtype, ndim)
 
 
 def _numpy_matmul(a: np.ndarray, b: np.ndarray, out_dtype: str) -> np.ndarray:
@@ -45,13 +33,9 @@ def _numpy_matmul(a: np.ndarray, b: np.ndarray, out_dtype: str) -> np.ndarray:
     return a.astype(exact) @ b.astype(exact)
 
 
-def transposed(x: t.Tensor) -> t.Tensor:
-    return t.permute(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
-
-
 def matrix_product(a: t.Tensor, b: t.Tensor, dtype: str, routing: str = "", *route: t.Tensor) -> t.Tensor:
     """A matrix times a matrix, or with a `routing` one of several. Packed weights stay packed."""
-    weights, (*_, k, n), bits, right = t.storage_of(transposed(b)), b.shape, 0, [b]
+    weights, (*_, k, n), bits, right = t.storage_of(t.transposed(b)), b.shape, 0, [b]
     if isinstance(weights, t.Unpacked) and weights.shape[1] == k and not (routing and n % 16):
         bits, right = 32 * weights.words.shape[1] // k, [weights.words, weights.scales]
     return t.Matmul([a, *right, *route], (a.shape[0], n), dtype, bits=bits, routing=routing)
@@ -59,7 +43,7 @@ def matrix_product(a: t.Tensor, b: t.Tensor, dtype: str, routing: str = "", *rou
 
 def _picked_product(a: t.Tensor, b: t.Tensor, dtype: str) -> t.Tensor | None:
     """`a @ b` for batches of one row, if `b` is matrices that were taken from a stack. None is copied."""
-    for turn in (lambda x: x, transposed):
+    for turn in (lambda x: x, t.transposed):
         taken = t.storage_of(turn(b))
         is_taken = isinstance(taken, t.Gather) and (taken.axis, taken.shape) == (0, turn(b).shape)
         if is_taken and a.shape[:-1] == (b.shape[0], 1) and b.rank == taken.inputs[0].rank == 3:
@@ -78,16 +62,16 @@ def product(a: t.Tensor, b: t.Tensor, batch: Sequence[Dim], dtype: str) -> t.Ten
     if k in (0, 1) or not is_narrower or dtype not in types.MATRIX_DTYPES:
         wide = types.widened(dtype)
         rows = t.reshape(t.cast(a, wide), (*a.shape[:-1], 1, k))
-        columns = t.reshape(transposed(t.cast(b, wide)), (*b.shape[:-2], 1, n, k))
+        columns = t.reshape(t.transposed(t.cast(b, wide)), (*b.shape[:-2], 1, n, k))
         return t.cast(reduce("sum", t.apply("multiply", rows, columns, shape=(*batch, m, n, k)), [-1]), dtype)
     if a.dtype != b.dtype:
         a, b = t.cast(a, "float32"), t.cast(b, "float32")
     if dims.product(b.shape[:-2]) == 1:
         rows = dims.product((*batch, m))
-        if dtype == b.dtype and packing.can_pack(matrix := t.reshape(b, (b.shape[-2], n)), b.shape[-2]):
-            return packing.product(t.reshape(a, (rows, b.shape[-2])), 1, matrix)
+        if dtype == b.dtype and factors.can_pack(matrix := t.reshape(b, (b.shape[-2], n)), b.shape[-2]):
+            return factors.product(t.reshape(a, (rows, b.shape[-2])), 1, matrix)
         return matrix_product(t.reshape(a, (rows, k)), t.reshape(b, (b.shape[-2], n)), dtype)
-    if picked := _picked_product(a, b, dtype) or _picked_product(transposed(b), transposed(a), dtype):
+    if picked := _picked_product(a, b, dtype) or _picked_product(t.transposed(b), t.transposed(a), dtype):
         return t.reshape(picked, (*batch, m, n))
     a, b = (t.broadcast(x, (*batch[len(batch) + 2 - x.rank :], *x.shape[-2:])) for x in (a, b))
     return t.Matmul([a, b], (*batch, m, n), dtype)
@@ -104,18 +88,86 @@ def _spell_dtype(attrs: Mapping[str, Any], call: Call) -> dict[str, Any]:
     return {"out_dtype": dtype} if attrs["out_dtype"] == "void" else {}
 
 
-@operator("matmul", _matmul_type, reference=_numpy_matmul, lower=_lower_matmul, spell_out=_spell_dtype)
-def matmul(x1: Any, x2: Any, out_dtype: Any = None) -> Call:
-    return call("matmul", x1, x2, out_dtype=types.dtype_name(out_dtype) or "void")
+@typed("matmul", _numpy_matmul, _lower_matmul, spell_out=_spell_dtype)
+def matmul(x1: rules.Tensor, x2: rules.Tensor, out_dtype: Any = None) -> types.StructInfo:
+    dtype = types.dtype_name(out_dtype) or rules.common_dtype(x1, x2)
+    a, b, ranks = x1.dims, x2.dims, (x1.ndim, x2.ndim)
+    demand(0 not in ranks and dtype != "bool", "expected numeric tensors of at least one axis")
+    ndim = -1 if -1 in ranks else max(*ranks, 2) - ranks.count(1)
+    if a is None or b is None:
+        return shaped(None, dtype, ndim)
+    rules.require_equal(a[-1], b[-2 if len(b) > 1 else 0], "the contracted dimensions")
+    batch = rules.broadcast(a[:-2], b[:-2]) if len(b) > 2 else a[:-2]
+    return shaped(None if batch is None else batch + a[-2:-1] + (b[-1:] if len(b) > 1 else ()), dtype, ndim)
 
 
 def linear(data: Any, weight: Any, bias: Any = None, out_dtype: Any = None) -> Call:
     """`data @ weight.T + bias`."""
-    result = matmul(data, call("permute_dims", weight, axes=None), out_dtype)
+    result = matmul(data, shapes.permute_dims(weight), out_dtype)
     return result if bias is None else result + bias
 
 
 offer("linear", linear)
+
+
+def _numpy_grouped(x: np.ndarray, weights: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    if np.diff([0, *ends, len(x)]).min() < 0:
+        raise ArgumentError("the experts' ends fall, or pass the last row")
+    *parts, rest = np.split(x.astype(np.float64), ends)
+    return np.concatenate([*map(np.matmul, parts, weights), np.zeros((len(rest), weights.shape[2]))])
+
+
+@typed("grouped_matmul", _numpy_grouped, lambda call, x, w, ends: matrix_product(x, w, x.dtype, "ends", ends))
+def grouped_matmul(x: rules.Tensor, weights: rules.Tensor, ends: rules.Tensor) -> types.StructInfo:
+    """`x[ends[e - 1] : ends[e]] @ weights[e]` for each `e`, one below the other, and then zeros."""
+    given: Any = [each.dims or () for each in (x, weights, ends)]
+    demand([*map(len, given)] == [2, 3, 1], "expected declared shapes of two, three and one axes")
+    (m, depth), (experts, k, n), (count,) = given
+    demand(all(type(size) is int and size for size in given[1]), "the weights need constant sizes above 0")
+    demand(rules.common_dtype(x, weights) in types.MATRIX_DTYPES, "expected floats of 16 or 32 bits")
+    demand(ends.dtype == "int32", "the ends must be int32")
+    rules.require_equal(depth, k, "the contracted dimensions")
+    rules.require_equal(count, experts, "the numbers of ends and of weights")
+    return shaped((m, n), x.dtype)
+
+
+def _numpy_sums(a: np.ndarray, b: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    parts = (np.split(x.astype(np.float64), ends)[:-1] for x in (a, b))
+    return np.stack([left.T @ right for left, right in zip(*parts, strict=True)])
+
+
+def _lower_sums(call: Call, a: Any, b: Any, ends: Any) -> Any:
+    program = t.Tailored(row_kernels.grouped_sums, a.shape[0], (*call.struct_info.dims, a.dtype))
+    return t.call_kernel(program, (a, b, ends, None), [(call.struct_info.dims, a.dtype)])[0]
+
+
+@typed("grouped_sums", _numpy_sums, _lower_sums)
+def grouped_sums(a: rules.Tensor, b: rules.Tensor, ends: rules.Tensor) -> types.StructInfo:
+    """`a[rows].T @ b[rows]` for the rows of each expert: the gradient of `grouped_matmul`'s weights."""
+    (m, k), (rows, n), (experts,) = (each.dims or () for each in (a, b, ends))
+    demand(all(type(size) is int and size for size in (experts, k, n)), "only the rows may vary or be none")
+    demand(rules.common_dtype(a, b) in types.MATRIX_DTYPES and ends.dtype == "int32", "it has other dtypes")
+    rules.require_equal(m, rows, "the numbers of rows")
+    return shaped((experts, k, n), a.dtype)
+
+
+@c.composite("unpack_weight", 2, then=lambda x, *parts: t.Unpacked([x], x.shape, x.dtype, "copy", *parts))
+def unpack_weight(words: Any, scales: Any, n: int, k: int, dtype: Any = "float32") -> Expr:
+    """The weight `(n, k)` that `zellige.kernels.pack_weight` packed. A product with it reads the words."""
+    sizes: Any = (*c.shape_of(words), *c.shape_of(scales), n := rules.integer(n), k := rules.integer(k))
+    are_constant = all(type(size) is int and size > 0 for size in sizes)
+    demand(len(sizes) == 8 and are_constant, "expected constant sizes")
+    panels, length, groups = -(-n // 16), sizes[1], sizes[4]
+    fits = sizes[:6] == (panels, length, 16, panels, groups, 16) and k in (4 * length, 8 * length)
+    demand(fits and k % (32 * groups) == 0 and c.dtype_of(words) == "int32", "it is no packed weight")
+    bits = 32 * length // k
+    shape = panels, 16, length // 4, 16 // bits, 4, 2
+    shifts = c.positions(shape, 3) * c.cast(bits, "int64") + c.positions(shape, 5) * c.cast(16, "int64")
+    fields = e.right_shift(c.reshape(c.swap(words, 1, 2), (*shape[:3], 1, 4, 1)), c.like(shifts, words))
+    steps = e.bitwise_and(fields, c.like(2**bits - 1, words)) - c.like(2 ** (bits - 1), words)
+    units = c.cast(c.reshape(c.swap(scales, 1, 2), (panels * 16, groups, 1)), "float32")
+    whole = c.like(c.reshape(steps, (panels * 16, groups, k // groups)), units) * units
+    return c.cast(c.window(c.reshape(whole, (panels * 16, k)), 0, 0, n), dtype)
 
 
 def spell_window(rank: int, attrs: dict[str, Any]) -> dict[str, Any]:
@@ -126,31 +178,6 @@ def spell_window(rank: int, attrs: dict[str, Any]) -> dict[str, Any]:
             given = tuple(map(dims.as_dim, given if isinstance(given, Iterable) else [given]))
             attrs[key] = given * (length // len(given)) if given and length % len(given) == 0 else given
     return {**attrs, "out_layout": attrs["out_layout"] or attrs.get("layout") or attrs["data_layout"]}
-
-
-def _conv_type(rank: int, data: types.StructInfo, weight: types.StructInfo, **attrs: Any) -> types.StructInfo:
-    x, w, names = tensor(data), tensor(weight), AXES[-rank:]
-    dtype = types.dtype_name(attrs["out_dtype"]) or rules.common_dtype(x, w)
-    layouts = [sorted(attrs[name]) for name in ("data_layout", "out_layout", "kernel_layout")]
-    if layouts != [sorted(each + names) for each in ("NC", "NC", "OI")] or {x.ndim, w.ndim} - {rank + 2, -1}:
-        raise Mismatch(f"expected tensors of rank {rank + 2}, in layouts that order NC{names} and OI{names}")
-    strides, padding, dilation, groups = map(attrs.__getitem__, ("strides", "padding", "dilation", "groups"))
-    if not len(strides) == len(dilation) == rank == len(padding) / 2 or min(*strides, *dilation, groups) < 1:
-        raise Mismatch(f"strides and dilation are {rank} positive numbers; padding is up to {2 * rank}")
-    least = min(dims.bounds(amount)[0] for amount in padding)
-    demand(least >= 0, "padding cannot be negative; cut the image with R.strided_slice")
-    if x.dims is None or w.dims is None:
-        return shaped(None, dtype, rank + 2)
-    image = dict(zip(attrs["data_layout"], x.dims, strict=True))
-    kernel = dict(zip(attrs["kernel_layout"], w.dims, strict=True))
-    rules.require_equal(image["C"], kernel["I"] * groups, "the channels of data and weight")
-    if not dims.may_equal(kernel["O"] % groups, 0):
-        raise Mismatch(f"{kernel['O']} output channels do not divide into {groups} groups")
-    result = {"N": image["N"], "C": kernel["O"]}
-    for axis, name in enumerate(names):
-        reach = dilation[axis] * (kernel[name] - 1) + 1
-        result[name] = (image[name] + padding[axis] + padding[axis + rank] - reach) // strides[axis] + 1
-    return shaped([result[name] for name in attrs["out_layout"]], dtype)
 
 
 def _numpy_conv(
@@ -186,7 +213,7 @@ def _sum_of_taps(patches: t.Tensor, filters: t.Tensor, taps: Sequence[int]) -> t
     for tap in itertools.product(*map(range, taps)):
         own = ({a: (n, 1, 1) for a, n in enumerate(tap, x.rank - 1 - len(tap))} for x in (patches, filters))
         terms.append(t.apply("multiply", *map(t.window, (patches, filters), own)))
-    return functools.reduce(functools.partial(t.apply, "add"), terms)
+    return sum(terms[1:], terms[0])
 
 
 def _lower_conv(call: Call, x: t.Tensor, w: t.Tensor) -> t.Tensor:
@@ -201,17 +228,17 @@ def _lower_conv(call: Call, x: t.Tensor, w: t.Tensor) -> t.Tensor:
         return t.permute(x, list(map(layout.index, wanted)))
 
     is_depthwise = (groups, inputs) == (outputs, 1) and groups > 1 and dims.bounds(depth)[1] <= _MOST_TAPS
-    if x.dtype == w.dtype == result.dtype and packing.can_pack(w, depth) and (groups == 1 or is_depthwise):
+    if x.dtype == w.dtype == result.dtype and factors.can_pack(w, depth) and (groups == 1 or is_depthwise):
         # With the channels last, a patch is a few runs of memory, which a kernel reads in place.
         patches = _patches(laid(x, attrs.data_layout, f"N{names}C"), attrs, 1, taps, image)
         patches = t.permute(patches, [0, *range(rank + 2, 2 * rank + 2), *range(1, rank + 2)])
         filters = t.reshape(laid(w, attrs.kernel_layout, f"{names}IO"), (depth, outputs))
         if is_depthwise:
-            flat = _sum_of_taps(patches, packing.in_panels(filters, outputs), taps)
+            flat = _sum_of_taps(patches, factors.in_panels(filters, outputs), taps)
         else:
             runs = *patches.shape[:-2], dims.product(patches.shape[-2:])
             patches = t.reshape(patches, runs) if attrs.dilation[-1] == 1 else patches
-            flat = packing.product(patches, rank + 1, filters)
+            flat = factors.product(patches, rank + 1, filters)
         t.base_of(flat).keeps_layout = True
         return laid(t.reshape(flat, (batch, *image, outputs)), f"N{names}C", attrs.out_layout)
     patches = _patches(laid(x, attrs.data_layout, f"NC{names}"), attrs, 2, taps, image)
@@ -221,25 +248,42 @@ def _lower_conv(call: Call, x: t.Tensor, w: t.Tensor) -> t.Tensor:
     return laid(t.reshape(flat, (batch, outputs, *image)), f"NC{names}", attrs.out_layout)
 
 
-def _declare_convolution(rank: int) -> Callable[..., Call]:
-    name, names, rule = f"nn.conv{rank}d", AXES[-rank:], functools.partial(_conv_type, rank)
+def _declare_convolution(rank: int) -> None:
+    names, spell = AXES[-rank:], functools.partial(spell_window, rank)
 
-    @operator(name, rule, reference=_numpy_conv, lower=_lower_conv, spell_out=_spell_dtype)
+    @typed(f"nn.conv{rank}d", _numpy_conv, _lower_conv, spell, spell_out=_spell_dtype)
     def convolve(
-        data: Any, weight: Any, strides: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1,
-        data_layout: str = f"NC{names}", kernel_layout: str = f"OI{names}", out_layout: str | None = None,
-        out_dtype: Any = None,
-    ) -> Call:  # fmt: skip
+        data: rules.Tensor, weight: rules.Tensor, strides: Any = 1, padding: Any = 0, dilation: Any = 1,
+        groups: int = 1, data_layout: str = f"NC{names}", kernel_layout: str = f"OI{names}",
+        out_layout: Any = None, out_dtype: Any = None,
+    ) -> types.StructInfo:  # fmt: skip
         """`padding` is one amount, one for each axis, or those before the axes and then those after."""
-        window = {"strides": strides, "padding": padding, "dilation": dilation}
-        layouts = {"data_layout": data_layout, "kernel_layout": kernel_layout, "out_layout": out_layout}
-        attrs = spell_window(rank, {**window, "groups": rules.integer(groups), **layouts})
-        return call(name, data, weight, **attrs, out_dtype=types.dtype_name(out_dtype) or "void")
+        dtype = types.dtype_name(out_dtype) or rules.common_dtype(data, weight)
+        layouts = [sorted(each) for each in (data_layout, out_layout, kernel_layout)]
+        fits = layouts == [sorted(each + names) for each in ("NC", "NC", "OI")]
+        fits &= {data.ndim, weight.ndim} <= {rank + 2, -1}
+        demand(fits, f"expected tensors of rank {rank + 2}, in layouts that order NC{names} and OI{names}")
+        fits = len(strides) == len(dilation) == rank == len(padding) / 2
+        fits &= min(*strides, *dilation, groups) > 0
+        demand(fits, f"strides and dilation are {rank} positive numbers; padding is up to {2 * rank}")
+        least = min(dims.bounds(amount)[0] for amount in padding)
+        demand(least >= 0, "padding cannot be negative; cut the image with R.strided_slice")
+        if data.dims is None or weight.dims is None:
+            return shaped(None, dtype, rank + 2)
+        image = dict(zip(data_layout, data.dims, strict=True))
+        kernel = dict(zip(kernel_layout, weight.dims, strict=True))
+        rules.require_equal(image["C"], kernel["I"] * groups, "the channels of data and weight")
+        if not dims.may_equal(kernel["O"] % groups, 0):
+            raise Mismatch(f"{kernel['O']} output channels do not divide into {groups} groups")
+        result = {"N": image["N"], "C": kernel["O"]}
+        for axis, name in enumerate(names):
+            reach = dilation[axis] * (kernel[name] - 1) + 1
+            result[name] = (image[name] + padding[axis] + padding[axis + rank] - reach) // strides[axis] + 1
+        return shaped([result[name] for name in out_layout], dtype)
 
-    return convolve
 
-
-conv1d, conv2d, conv3d = map(_declare_convolution, (1, 2, 3))
+for _rank in 1, 2, 3:
+    _declare_convolution(_rank)
 
 # Patterns written for Relay name this operator without the prefix. Nothing can type or run it.
 Op.registry["nn.conv2d"] = Op("nn.conv2d", None, {})

@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,19 +13,15 @@ import numpy as np
 from zellige import dtypes
 from zellige.graph import dims, types
 from zellige.graph.nodes import Call
-from zellige.graph.ops import creation, rules
+from zellige.graph.ops import elementwise, rules
 from zellige.graph.ops.deferred import t
-from zellige.graph.ops.elementwise import Check, number_like, with_number
-from zellige.graph.ops.registry import call, operator
-
-Axis = int | Iterable[int] | None
+from zellige.graph.ops.registry import typed
 
 _LONG_ROW, _FEW_ROWS, _RUN = 32768, 256, 4096
 _LONG_COLUMN, _MANY_COLUMNS, _MOST_PARTS = 512, 16384, 512
 
 
-def _reduced_type(x: types.StructInfo, axis: Axis = None, keepdims: bool = False) -> types.TensorStructInfo:
-    source = rules.tensor(x)
+def _reduced_type(source: types.TensorStructInfo, axis: Any, keepdims: bool) -> types.TensorStructInfo:
     if source.ndim < 0:
         return rules.shaped(() if axis is None and not keepdims else None, source.dtype)
     reduced = rules.axes_of(rules.integers(axis), source.ndim)
@@ -59,13 +55,11 @@ def _run_length(length: dims.Dim, results: dims.Dim, is_across: bool, axes: int,
 
 def _in_runs(name: str, rows: t.Tensor, run: int, dtype: str, is_across: bool) -> t.Tensor:
     """First each run of the last axis, which `fusion` may leave to a kernel that has the terms anyway."""
-    length, count, kind = rows.shape[-1], dims.product(rows.shape[:-1]), dtypes.parse(dtype)
+    length, count = rows.shape[-1], dims.product(rows.shape[:-1])
     rows, parts = t.reshape(rows, (count, length)), dims.ceildiv(length, run)
     if length % run != 0:
-        ends = (-math.inf, math.inf) if kind.is_float else (kind.lowest, kind.highest)
         rows = t.window(rows, {1: (0, parts * run, 1)})
-        neutral = number_like({"sum": 0, "max": ends[0], "min": ends[1]}[name], rows)
-        rows = t.apply("choose", creation.before(rows.shape, {1: 1}, length), rows, neutral, dtype=dtype)
+        rows = t.apply("choose", t.before(rows.shape, {1: 1}, length), rows, rules.neutral(name, dtype))
     order = (1, 0) if is_across else (0, 1)
     terms = t.permute(t.reshape(rows, (count, parts, run)), (*order, 2))
     partial = t.Reduce([terms], terms.shape[:2], types.widened(dtype), name, is_across, length)
@@ -90,27 +84,19 @@ def reduce(name: str, x: t.Tensor, axes: Sequence[int] | None) -> t.Tensor:
     return t.reshape(t.Reduce([rows], tuple(outer), x.dtype, name, is_across), result)
 
 
-def _reduction(name: str, check: Check, reference: Any, lower: Any = None) -> Callable[..., Call]:
+def _reduction(name: str, check: elementwise.Check, reference: Any, lower: Any = None) -> Callable[..., Call]:
     """Declare a reduction. Its lowering takes the operand and the axes, and by default is one primitive."""
     lower = lower or functools.partial(reduce, name)
 
-    def rule(x: types.StructInfo, axis: Axis = None, keepdims: bool = False) -> types.StructInfo:
+    @typed(name, reference, lambda call, x: lower(x, call.attrs.axis), spell_out=rules.spell_axes())
+    def rule(x: rules.Value, axis: rules.Axes = None, keepdims: bool = False) -> types.StructInfo:
         return _reduced_type(check(x), axis, keepdims)
 
-    @operator(name, rule, reference, lambda call, x: lower(x, call.attrs.axis), spell_out=rules.spell_axes())
-    def make_call(x: Any, axis: Axis = None, keepdims: bool = False) -> Call:
-        return call(name, x, axis=rules.integers(axis), keepdims=bool(keepdims))
-
-    return make_call
+    return rule
 
 
-def _numpy_extreme(function: Callable[..., np.ndarray], sign: int) -> Callable[..., np.ndarray]:
-    def reduce(x: np.ndarray, axis: Any, keepdims: bool) -> np.ndarray:
-        dtype = dtypes.parse(x.dtype)
-        initial = sign * math.inf if dtype.is_float else dtype.lowest if sign < 0 else dtype.highest
-        return function(x, axis=axis, keepdims=keepdims, initial=initial)
-
-    return reduce
+def _numpy_extreme(name: str, x: np.ndarray, axis: Any, keepdims: bool) -> np.ndarray:
+    return getattr(np, name)(x, axis=axis, keepdims=keepdims, initial=rules.neutral(name, x.dtype))
 
 
 def numpy_sum(x: np.ndarray, axis: Any, keepdims: bool) -> Any:
@@ -124,32 +110,22 @@ def numpy_mean(x: np.ndarray, axis: Any, keepdims: bool = True) -> Any:
 
 def mean_of(x: t.Tensor, axes: Sequence[int] | None) -> t.Tensor:
     count = dims.product(x.shape[axis] for axis in rules.axes_of(axes, x.rank))
-    return with_number("divide", reduce("sum", wide(x), axes), count)
+    return reduce("sum", wide(x), axes) / count
 
 
-def centred(x: t.Tensor, axes: Sequence[int] | None) -> t.Tensor:
-    return t.apply("subtract", x, mean_of(x, axes))
+def _numpy_variance(x: np.ndarray, axis: Any, keepdims: bool) -> Any:
+    return numpy_mean((x - numpy_mean(x, axis)) ** 2, axis, keepdims)
 
 
-numpy_max = _numpy_extreme(np.max, -1)
-max = _reduction("max", rules.tensor, numpy_max)
-min = _reduction("min", rules.tensor, _numpy_extreme(np.min, 1))
+def _variance_of(x: t.Tensor, axes: Sequence[int] | None) -> t.Tensor:
+    return mean_of(t.apply("square", (x := wide(x)) - mean_of(x, axes)), axes)
+
+
+max = _reduction("max", rules.tensor, numpy_max := functools.partial(_numpy_extreme, "max"))
+min = _reduction("min", rules.tensor, functools.partial(_numpy_extreme, "min"))
 sum = _reduction("sum", rules.number, numpy_sum)
 mean = _reduction("mean", rules.floating, numpy_mean, mean_of)
-variance = _reduction(
-    "variance",
-    rules.floating,
-    lambda x, axis, keepdims: numpy_mean((x - numpy_mean(x, axis)) ** 2, axis, keepdims),
-    lambda x, axes: mean_of(t.apply("square", centred(wide(x), axes)), axes),
-)
-
-
-def _argmax_type(x: types.StructInfo, axis: int | None = None, keepdims: bool = False) -> types.StructInfo:
-    shape = rules.tensor(x).dims
-    for position in () if shape is None else rules.axes_of(rules.integers(axis), len(shape)):
-        if not dims.may_equal(dims.minimum(shape[position], 1), 1):  # type: ignore[index]
-            raise rules.Mismatch(f"axis {position} is empty, so no element is the greatest")
-    return _reduced_type(x, axis, keepdims).with_dtype("int64")
+variance = _reduction("variance", rules.floating, _numpy_variance, _variance_of)
 
 
 def _lower_argmax(call: Call, x: t.Tensor) -> t.Tensor:
@@ -158,10 +134,13 @@ def _lower_argmax(call: Call, x: t.Tensor) -> t.Tensor:
     axis %= x.rank
     is_best = t.apply("is_peak", x, reduce("max", x, [axis]), dtype="bool")
     position = t.Position((), x.shape, "int64", tuple(int(a == axis) for a in range(x.rank)), 0)
-    beyond = number_like(dtypes.int64.highest, position)
-    return reduce("min", t.apply("where", is_best, position, beyond, dtype="int64"), [axis])
+    return reduce("min", t.apply("where", is_best, position, dtypes.int64.highest), [axis])
 
 
-@operator("argmax", _argmax_type, np.argmax, _lower_argmax, spell_out=rules.spell_axes(rules.only_axis))
-def argmax(x: Any, axis: int | None = None, keepdims: bool = False) -> Call:
-    return call("argmax", x, axis=rules.integer_or_none(axis), keepdims=bool(keepdims))
+@typed("argmax", np.argmax, _lower_argmax, spell_out=rules.spell_axes(rules.only_axis))
+def argmax(x: rules.Tensor, axis: int | None = None, keepdims: bool = False) -> types.StructInfo:
+    shape = x.dims or ()
+    for each in rules.axes_of(rules.integers(axis), len(shape)) if x.dims is not None else ():
+        has_elements = dims.may_equal(dims.minimum(shape[each], 1), 1)
+        rules.demand(has_elements, f"axis {each} is empty, so no element is the greatest")
+    return _reduced_type(x, axis, keepdims).with_dtype("int64")

@@ -2,15 +2,13 @@
 
 An operator is one entry, in any file that is imported. `nodes.Op` describes its fields.
 
-    @operator("twice", rules.floating, reference=lambda x: 2 * x, lower=lambda call, x: t.apply("add", x, x))
-    def twice(x):
-        return call("twice", x)
+    @typed("twice", reference=lambda x: 2 * x, lower=lambda call, x: x + x)
+    def twice(x: rules.Floats):
+        return x
 
-The decorated function becomes `R.twice`. It takes the operands, then each attribute under its own name,
-because that is how a call is printed.
+The decorated function is the type rule, and `R.twice` gets its signature: the operands, then each attribute.
+Where a call takes more work to make, `operator` decorates the function that does it.
 """
-
-from __future__ import annotations
 
 import functools
 import inspect
@@ -19,13 +17,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from zellige.graph import dims, types
-from zellige.graph.dims import Dim
 from zellige.graph.errors import GraphError, GraphTypeError
 from zellige.graph.nodes import Call, Op, type_of
-from zellige.graph.ops.rules import Mismatch
+from zellige.graph.ops.rules import Mismatch, demand, form_of
 from zellige.graph.types import OBJECT, FuncStructInfo, StructInfo, TupleStructInfo
 
 MakeCall = TypeVar("MakeCall", bound=Callable[..., Any])
+Declare = Callable[[Callable[..., Any]], Callable[..., Call]]
 
 _offered: dict[str, dict[str, Any]] = defaultdict(dict)
 """The members of `R` under the prefix "", those of `R.nn` under "nn", and so on."""
@@ -52,6 +50,49 @@ def operator(
 def _defaults(rule: Callable[..., StructInfo]) -> dict[str, Any]:
     ordinary = (p for p in inspect.signature(rule).parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD)
     return {p.name: p.default for p in ordinary if p.default is not p.empty}
+
+
+def call_maker(name: str, function: Any, operands: int, spell: Any) -> Callable[..., Call]:
+    """A function like `function`, of `operands` and then attributes. `spell` gives them all one form."""
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def make_call(*args: Any, **named: Any) -> Call:
+        try:
+            (bound := signature.bind(*args, **named)).apply_defaults()
+        except TypeError as error:
+            raise GraphTypeError(f"R.{name}: {error}") from None
+        given = list(spell(bound.arguments).items())
+        return call(name, *(x for _, x in given[:operands]), **_with_dtype_names(dict(given[operands:])))
+
+    return make_call
+
+
+def _with_dtype_names(attrs: dict[str, Any]) -> dict[str, Any]:
+    return attrs | {key: types.dtype_name(attrs[key]) or "void" for key in attrs if key.endswith("dtype")}
+
+
+def typed(name: str, reference: Any = None, lower: Any = None, spell: Any = dict, **fields: Any) -> Declare:
+    """Declare an operator by its type rule. Each parameter is read as `rules.form_of` its annotation says."""
+
+    def declare(body: Callable[..., StructInfo]) -> Callable[..., Call]:
+        parameters = inspect.signature(body, eval_str=True).parameters.values()
+        forms = {each.name: form_of(each.annotation) for each in parameters}
+        checks = [form.check for form in forms.values() if form.check]
+
+        def spelt(given: dict[str, Any]) -> dict[str, Any]:
+            return spell({key: forms[key].spell(value) for key, value in given.items()})
+
+        @functools.wraps(body)
+        def rule(*operands: StructInfo, **attrs: Any) -> StructInfo:
+            demand(len(operands) == len(checks), f"it takes {len(checks)} operands")
+            return body(*[check(x) for check, x in zip(checks, operands, strict=True)], **attrs)
+
+        defaults = {key: value for key, value in _defaults(body).items() if not forms[key].check}
+        fields["defaults"] = _with_dtype_names(spelt(defaults))
+        return operator(name, rule, reference, lower, **fields)(call_maker(name, body, len(checks), spelt))
+
+    return declare
 
 
 def offer(name: str, member: Any) -> None:
@@ -95,11 +136,11 @@ def _call_function(callee: StructInfo, args: Sequence[StructInfo]) -> StructInfo
         return callee.ret
     if len(args) != len(callee.params):
         raise Mismatch(f"it takes {len(callee.params)} arguments")
-    pairs: list[tuple[Dim, Dim]] = []
+    pairs: list[tuple[dims.Dim, dims.Dim]] = []
     for position, (found, wanted) in enumerate(zip(args, callee.params, strict=True)):
         if types.equations(found, wanted, pairs) is False:
             raise Mismatch(f"argument {position} must be {wanted}")
-    known: dict[dims.Symbol, Dim] = {}
+    known: dict[dims.Symbol, dims.Dim] = {}
     dims.solve(pairs, known)
     for wanted, found in pairs:
         if dims.compare(dims.substitute(wanted, known), found) is False:

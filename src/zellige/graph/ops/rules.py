@@ -3,11 +3,11 @@
 A rule raises `Mismatch`, to which `registry.infer_call` adds the operator, the types and the source line.
 """
 
-from __future__ import annotations
-
+import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
+from zellige import dtypes
 from zellige.graph import dims, types
 from zellige.graph.dims import Dim
 from zellige.graph.errors import GraphTypeError
@@ -135,6 +135,13 @@ def count(start: Dim, stop: Dim, step: int) -> Dim:
     return dims.maximum(dims.ceildiv(stop - start if step > 0 else start - stop, abs(step)), 0)
 
 
+def neutral(reduction: str, dtype: Any) -> Any:
+    """The "sum", "max" or "min" of no elements."""
+    kind = dtypes.parse(dtype)
+    least, most = (-math.inf, math.inf) if kind.is_float else (kind.lowest, kind.highest)
+    return {"sum": 0, "max": least, "min": most}[reduction]
+
+
 def integer(value: Any) -> int:
     dim = dims.as_dim(value)
     if not isinstance(dim, int):
@@ -159,8 +166,29 @@ def as_shape(shape: Any) -> Expr:
     return ShapeExpr(shape if isinstance(shape, Iterable) else [shape])
 
 
-def every_axis(x: TensorStructInfo) -> Iterable[int] | None:
-    return range(x.ndim)
+class Form(NamedTuple):
+    """What a type rule's parameter is, by its annotation. `spell` makes what a call holds of what is given.
+
+    Only an operand has a `check`, which takes its type and gives the rule's argument.
+    """
+
+    spell: Callable[[Any], Any] = lambda given: given
+    check: Callable[[StructInfo], Any] | None = None
+
+
+Value = Annotated[Any, Form(check=lambda type_: type_)]
+Tensor = Annotated[TensorStructInfo, Form(check=tensor)]
+Floats = Annotated[TensorStructInfo, Form(check=floating)]
+Indices = Annotated[TensorStructInfo, Form(check=index)]
+Shape = Annotated[ShapeStructInfo, Form(as_shape, shape)]
+Size = Annotated[Dim, Form(check=prim_dim)]
+Axes = Annotated[Any, Form(integers)]
+_PLAIN: dict[Any, Any] = {bool: bool, float: float, str: str, int: integer, int | None: integer_or_none}
+
+
+def form_of(annotation: Any) -> Form:
+    plain = Form(_PLAIN[annotation]) if annotation in _PLAIN else Form()
+    return getattr(annotation, "__metadata__", [plain])[0]
 
 
 def only_axis(x: TensorStructInfo) -> Iterable[int] | None:
@@ -169,7 +197,7 @@ def only_axis(x: TensorStructInfo) -> Iterable[int] | None:
 
 
 def spell_axes(
-    for_none: AxesOf = every_axis, *, is_ordered: bool = False, of_result: bool = False
+    for_none: AxesOf = lambda x: range(x.ndim), *, is_ordered: bool = False, of_result: bool = False
 ) -> Callable[[Mapping[str, Any], Call], dict[str, Any]]:
     """An `Op.spell_out` that counts `axis` or `axes` from the front of the first operand or the result."""
 

@@ -1,7 +1,5 @@
 """Operators that go through an axis in order: running sums and products, sorting and top-k."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +11,7 @@ from zellige.graph.ops import composing as c
 from zellige.graph.ops import rules
 from zellige.graph.ops.composing import composite, dtype_of, shape_of
 from zellige.graph.ops.deferred import row_kernels, sorting, t
-from zellige.graph.ops.registry import call, operator
-from zellige.graph.ops.rules import demand
+from zellige.graph.ops.registry import typed
 
 
 def _as_rows(x: Expr, axis: int) -> tuple[Expr, Callable[[Expr], Expr]]:
@@ -34,9 +31,9 @@ def _numpy_scan(x: np.ndarray, is_product: bool) -> np.ndarray:
     return (np.cumprod if is_product else np.cumsum)(x, 1, np.float64 if x.dtype.kind == "f" else x.dtype)
 
 
-@operator("scan_rows", lambda x, is_product: x, reference=_numpy_scan, lower=_lower_scan)
-def _scan_rows(x: Any, is_product: bool) -> Call:
-    return call("scan_rows", x, is_product=is_product)
+@typed("scan_rows", _numpy_scan, _lower_scan)
+def _scan_rows(x: rules.Tensor, is_product: bool) -> types.StructInfo:
+    return x
 
 
 def _declare_scan(name: str, is_product: bool) -> Callable[..., Call]:
@@ -44,7 +41,7 @@ def _declare_scan(name: str, is_product: bool) -> Callable[..., Call]:
     def scan(data: Any, axis: int | None = None, dtype: Any = None, exclusive: bool = False) -> Expr:
         dtype = types.dtype_name(dtype) or dtype_of(data)
         x = c.cast(c.cast(data, dtype), types.widened(dtype) if types.is_float(dtype) else "int64")
-        rows, restore = _as_rows(c.reshape(x, [dims.product(shape_of(x))]) if axis is None else x, axis or 0)
+        rows, restore = _as_rows(c.flattened(x) if axis is None else x, axis or 0)
         rows = c.padded(c.padded(rows, 1, 1, 0, int(is_product)), 1, 0, -1, 0) if exclusive else rows
         return c.cast(restore(_scan_rows(rows, is_product)), dtype)
 
@@ -75,21 +72,17 @@ def _lower_sort(call: Call, x: Any) -> Any:
     return t.call_kernel(t.Tailored(sorting.sort_rows, 0, constants), (x, None, None), results)
 
 
-def _sort_type(x: Any, descending: bool, most: int | None) -> types.StructInfo:
+@typed("sort_rows", _numpy_sort, _lower_sort)
+def _sort_rows(x: rules.Value, descending: bool, most: int | None) -> types.StructInfo:
+    """The first `most` of each sorted row, and where they were. It is stable, and NaN is greatest."""
     rows, length = rules.number(x).dims or ()
     shape = rows, length if most is None else dims.minimum(length, most)
     return types.TupleStructInfo([rules.shaped(shape, dtype) for dtype in (x.dtype, "int64")])
 
 
-@operator("sort_rows", _sort_type, reference=_numpy_sort, lower=_lower_sort)
-def _sort_rows(x: Any, descending: bool, most: int | None) -> Call:
-    """The first `most` of each sorted row, and where they were. It is stable, and NaN is greatest."""
-    return call("sort_rows", x, descending=descending, most=most)
-
-
 def _first_in_order(x: Expr, axis: int, descending: bool, count: Any, dtype: str) -> tuple[Expr, Expr]:
     rows, restore = _as_rows(c.wide(x), axis)
-    found = _sort_rows(rows, bool(descending), count if isinstance(count, int) else None)
+    found = _sort_rows(rows, descending, count if isinstance(count, int) else None)
     count = shape_of(rows)[1] if count is None else count
     values, order = (restore(c.window(y, 1, 0, count)) for y in found)
     return c.like(values, x), c.cast(order, dtype)
@@ -111,5 +104,5 @@ def topk(
 ) -> Any:
     """The `k` first in order, or all for a negative `k`. `ret_type` is "values", "indices" or "both"."""
     values, order = _first_in_order(data, axis, largest, None if dims.bounds(k)[1] < 0 else k, dtype)
-    demand(ret_type in ("values", "indices", "both"), f"there is no ret_type {ret_type!r}")
+    rules.demand(ret_type in ("values", "indices", "both"), f"there is no ret_type {ret_type!r}")
     return {"values": values, "indices": order, "both": (values, order)}[ret_type]

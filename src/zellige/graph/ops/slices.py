@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -13,11 +13,10 @@ from zellige.graph import dims
 from zellige.graph.dims import Dim
 from zellige.graph.errors import GraphTypeError
 from zellige.graph.nodes import Call, Expr, PrimValue, Tuple, const
-from zellige.graph.ops import checks, creation, rules
+from zellige.graph.ops import checks, rules, shapes
 from zellige.graph.ops.deferred import indices, t
-from zellige.graph.ops.registry import call, operator
-from zellige.graph.ops.rules import Mismatch, demand, shaped, tensor
-from zellige.graph.ops.shapes import flatten
+from zellige.graph.ops.registry import call, operator, typed
+from zellige.graph.ops.rules import Mismatch, demand, shaped, spell_axes, tensor
 from zellige.graph.types import Dims, StructInfo, TupleStructInfo
 
 _MOST_SECTIONS = 65536
@@ -50,20 +49,19 @@ def joined(parts: Sequence[t.Tensor], axis: int) -> t.Tensor:
     length = cut + right.shape[axis]
     # Each side is stretched over the whole result, and read only where it lies.
     sides = t.window(left, {axis: (0, length, 1)}), t.window(right, {axis: (-cut, length, 1)})
-    return t.apply("choose", creation.before(sides[0].shape, {axis: 1}, cut), *sides, dtype=left.dtype)
+    return t.apply("choose", t.before(sides[0].shape, {axis: 1}, cut), *sides)
+
+
+def _lower_concat(call: Call, parts: Sequence[t.Tensor]) -> t.Tensor:
+    return joined(parts, call.attrs.axis)
 
 
 @operator(
-    "concat",
-    _concat_type,
-    reference=np.concatenate,
-    lower=lambda call, parts: joined(parts, call.attrs.axis),
-    spell_out=rules.spell_axes(of_result=True),
-    is_exact=True,
+    "concat", _concat_type, np.concatenate, _lower_concat, spell_out=spell_axes(of_result=True), is_exact=True
 )
 def concat(tensors: Any, axis: int | None = 0) -> Call:
     if axis is None:
-        tensors, axis = [flatten(x) for x in tensors], 0
+        tensors, axis = [shapes.flatten(x) for x in tensors], 0
     return call("concat", tensors, axis=rules.integer(axis))
 
 
@@ -94,18 +92,6 @@ def _split_bounds(sections: Any, length: Dim) -> list[tuple[Dim, Dim]]:
     return [_slice_range(a, b, 1, length) for a, b in itertools.pairwise([0, *sections, length])]
 
 
-def _split_type(x: StructInfo, indices_or_sections: Any, axis: int = 0) -> StructInfo:
-    source = tensor(x)
-    count = indices_or_sections if isinstance(indices_or_sections, int) else len(indices_or_sections) + 1
-    demand(0 < count <= _MOST_SECTIONS, f"a split has from 1 to {_MOST_SECTIONS} parts")
-    fields = [source] * count
-    if source.dims is not None:
-        axis = rules.axis_of(axis, source.ndim)
-        parts = _split_bounds(indices_or_sections, source.dims[axis])
-        fields = [shaped(rules.with_axis(source.dims, axis, n), source.dtype) for _, n in parts]
-    return source if count == 1 else TupleStructInfo(fields)
-
-
 def _numpy_split(x: np.ndarray, indices_or_sections: Any, axis: int) -> Any:
     parts = _split_bounds(indices_or_sections, x.shape[axis])
     pieces = tuple(x[(*[slice(None)] * (axis % x.ndim), slice(first, first + n))] for first, n in parts)
@@ -119,16 +105,23 @@ def _lower_split(call: Call, x: t.Tensor) -> Any:
     return windows if windows[1:] else x
 
 
-@operator("split", _split_type, _numpy_split, _lower_split, spell_out=rules.spell_axes(), is_exact=True)
-def split(x: Any, indices_or_sections: Any, axis: int = 0) -> Call:
-    is_listed = isinstance(given := indices_or_sections, Iterable) and not isinstance(given, PrimValue)
-    sections = tuple(map(dims.as_dim, given)) if is_listed else rules.integer(given)
-    return call("split", x, indices_or_sections=sections, axis=rules.integer(axis))
+def _sections(given: Any) -> Any:
+    is_listed = isinstance(given, Iterable) and not isinstance(given, PrimValue)
+    return tuple(map(dims.as_dim, given)) if is_listed else rules.integer(given)
 
 
-def _slice_plan(
-    shape: Dims, *lists: StructInfo, assume_inbound: bool = False
-) -> dict[int, tuple[Dim, Dim, int]] | None:
+@typed("split", _numpy_split, _lower_split, spell_out=spell_axes(), is_exact=True)
+def split(x: rules.Tensor, indices_or_sections: Annotated[Any, rules.Form(_sections)], axis: int = 0) -> Any:
+    count = indices_or_sections if isinstance(indices_or_sections, int) else len(indices_or_sections) + 1
+    demand(0 < count <= _MOST_SECTIONS, f"a split has from 1 to {_MOST_SECTIONS} parts")
+    fields = [x] * count
+    if x.dims is not None:
+        parts = _split_bounds(indices_or_sections, x.dims[axis := rules.axis_of(axis, x.ndim)])
+        fields = [shaped(rules.with_axis(x.dims, axis, n), x.dtype) for _, n in parts]
+    return x if count == 1 else TupleStructInfo(fields)
+
+
+def _slice_plan(shape: Dims, *lists: StructInfo, assume_inbound: bool) -> dict[int, Any] | None:
     """The first position, the length and the step for each sliced axis; None if a bound is unknown."""
     fields = [each.fields if isinstance(each, TupleStructInfo) else None for each in lists]
     if any(each is None or len(each) != len(fields[0] or ()) for each in fields):
@@ -147,13 +140,7 @@ def _slice_plan(
 
 
 def _slice_type(
-    x: StructInfo,
-    axes: StructInfo,
-    begin: StructInfo,
-    end: StructInfo,
-    strides: Any = None,
-    /,
-    assume_inbound: bool = False,
+    x: StructInfo, axes: Any, begin: Any, end: Any, strides: Any = None, /, assume_inbound: bool = False
 ) -> StructInfo:
     source, lists = tensor(x), (axes, begin, end, *[strides] * (strides is not None))
     plan = None if source.dims is None else _slice_plan(source.dims, *lists, assume_inbound=assume_inbound)
@@ -203,14 +190,14 @@ def _take_type(x: StructInfo, indices: StructInfo, axis: int | None = None) -> S
 
 
 def _numpy_take(x: np.ndarray, indices: np.ndarray, axis: int | None) -> np.ndarray:
-    return np.take(x, checks.numpy_check_indices(indices, x.shape[axis or 0], True), axis or 0)
+    return np.take(x, checks.numpy_checked(indices, x.shape[axis or 0], True), axis or 0)
 
 
 def _lower_take(call: Call, x: t.Tensor, places: t.Tensor) -> t.Tensor:
     return indices.taken(x, places, (call.attrs.axis or 0) % x.rank, checks.OUT_OF_RANGE)
 
 
-@operator("take", _take_type, _numpy_take, _lower_take, spell_out=rules.spell_axes(), is_exact=True)
+@operator("take", _take_type, _numpy_take, _lower_take, spell_out=spell_axes(), is_exact=True)
 def take(x: Any, indices: Any, axis: int | None = None, mode: str = "fast") -> Call:
     if mode != "fast":
         raise GraphTypeError(f'R.take has only mode="fast", not {mode!r}', hint="use R.clip first")

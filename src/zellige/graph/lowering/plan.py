@@ -12,7 +12,7 @@ import torch
 from zellige import dtypes
 from zellige.entry import targets
 from zellige.entry.kernel import JITKernel, uncompiled
-from zellige.graph import dims, nodes
+from zellige.graph import dims
 from zellige.graph.arrays import to_torch
 from zellige.graph.dims import Dim, Symbol
 from zellige.graph.lowering import ahead, formulas, gaps, launches, memory, overwrites, programs, schedules
@@ -24,6 +24,7 @@ from zellige.graph.lowering.fusion import Group
 from zellige.graph.lowering.launches import Address, Agenda, Array, Condition, Equipment, Routine, Site
 from zellige.graph.lowering.sweeps import fuse_with_sweeps
 from zellige.graph.lowering.tensors import Tensor, Window
+from zellige.graph.nodes import Call, Constant, Function, Var
 from zellige.graph.ops import indexing
 from zellige.graph.ops.checks import Requirement
 from zellige.graph.ops.registry import op_name
@@ -34,7 +35,7 @@ from zellige.templates.machines import machine_for
 _MOST_NAMED_OPS = 4
 
 
-def _step(group: Group, values: Mapping[nodes.Var, Any]) -> Step:
+def _step(group: Group, values: Mapping[Var, Any]) -> Step:
     members = sorted({group.root, *group.members}, key=lambda x: x.order)
     owned = (x.origin for x in members if not isinstance(x, t.View) or x is group.root)
     variables = list(dict.fromkeys(var for var in owned if var in values))
@@ -44,7 +45,7 @@ def _step(group: Group, values: Mapping[nodes.Var, Any]) -> Step:
         operands = [*group.operands, *(Window.dense(x) for x in results if x.older is None)]
         return Step(name, None, operands, variables, group.root)
     computing = dict.fromkeys(x.origin for x in members if not isinstance(x, t.View | t.Literal))
-    calls = [values[var] for var in computing if isinstance(values.get(var), nodes.Call)]
+    calls = [values[var] for var in computing if isinstance(values.get(var), Call)]
     names = list(dict.fromkeys(re.sub(r".*\.", "", str(op_name(call))) for call in calls))
     names = ["attention"] if isinstance(group.root, t.Attention) else names
     names = ["check_indices"] if isinstance(group.root, t.Check) else names
@@ -59,7 +60,7 @@ class Plan:
     """
 
     def __init__(
-        self, function: nodes.Function, writes: Mapping[int, int], packs_weights: bool, is_gpu: bool
+        self, function: Function, writes: Mapping[int, int], packs_weights: bool = False, is_gpu: bool = False
     ) -> None:
         self.function, self.symbols = function, function.params[-1].struct_info.dims
         results, checks = decompose(function, packs_weights)
@@ -93,7 +94,7 @@ class Plan:
         fresh = [x for position, x in enumerate(self.results) if position not in self.writes]
         sources = {overwrites.home(x): inputs + position for position, x in enumerate(fresh)}
         sources |= {x: position for position, x in enumerate(given or ())}
-        self.constants: list[nodes.Constant] = []
+        self.constants: list[Constant] = []
         lifetimes: dict[Tensor, memory.Lifetime] = {}
         for number, step in enumerate(self.steps):
             for base in (overwrites.home(operand.base) for operand in step.operands):
@@ -153,7 +154,7 @@ class Placement:
         self.target, self.device = target, device
         self.machine, self.is_cpu = machine_for(target, device.index or 0), target.startswith("cpu")
         self._kernels: dict[Any, JITKernel] = {}
-        self._constants: dict[nodes.Constant, torch.Tensor] = {}
+        self._constants: dict[Constant, torch.Tensor] = {}
 
     def kernel(self, step: Step, sizes: Mapping[Symbol, int]) -> JITKernel:
         """It is traced, and not yet compiled."""
@@ -174,9 +175,9 @@ class Placement:
         schedule = step.formula and schedules.choose_schedule(step.formula, sizes, self.machine)
         return schedules.length_limit(step.formula, schedule, self.machine) if step.formula else None
 
-    def constant(self, constant: nodes.Constant) -> torch.Tensor:
+    def constant(self, constant: Constant) -> torch.Tensor:
         if constant not in self._constants:
-            data, is_packed = to_torch(constant.array).to(self.device), type(constant) is not nodes.Constant
+            data, is_packed = to_torch(constant.array).to(self.device), type(constant) is not Constant
             self._constants[constant] = data.clone() if is_packed else data  # A clone is aligned.
         return self._constants[constant]
 

@@ -23,22 +23,9 @@ from zellige.export.kernels import StoredKernel
 from zellige.export.processors import Processor
 from zellige.export.programs import Decoder, Encoder
 from zellige.graph import dims, types
-from zellige.graph.lowering import ahead, arguments
+from zellige.graph.lowering import ahead, arguments, launches
 from zellige.graph.lowering.executable import Executable, Segment, writes_of
-from zellige.graph.lowering.launches import (
-    Address,
-    Agenda,
-    Array,
-    Condition,
-    Equipment,
-    Launches,
-    Routine,
-    Site,
-    Size,
-    equal,
-    remember,
-    required,
-)
+from zellige.graph.lowering.launches import Agenda, Array, Equipment, Launches, Routine, Site, Size, remember
 from zellige.graph.lowering.plan import Placement
 from zellige.graph.nodes import Constant, Function, Tuple, Var
 from zellige.ir import arith
@@ -161,8 +148,8 @@ def _agenda(results: Any, slots_bytes: Any, sites: Any, calls: Any, writes: Any 
         return Site(tuple(Array(*each) if isinstance(each, tuple) else each for each in arguments), work)
 
     arrays, places = tuple(Array(*each) for each in results), tuple(site(*each) for each in sites)
-    launches = tuple((number, tuple(Address(*each) for each in addresses)) for number, addresses in calls)
-    return Agenda(arrays, slots_bytes, places, launches, writes)
+    steps = tuple((number, tuple(launches.Address(*each) for each in given)) for number, given in calls)
+    return Agenda(arrays, slots_bytes, places, steps, writes)
 
 
 def _unequal(a: ir.Expr, b: ir.Expr, size: Size) -> Exception:
@@ -185,9 +172,9 @@ class StoredGraph:
         extents = (extent for param in shapes["interface"].params for extent in param.shape)
         self._symbols = list({var for extent in extents for var in extent.vars})
         conditions = [
-            *map(required, shapes["extents"], shapes.get("required", ())),
-            *(equal(a, b, _unequal) for a, b in shapes["equal"]),
-            *(Condition(extent, _negative) for extent in shapes["extents"]),
+            *map(launches.required, shapes["extents"], shapes.get("required", ())),
+            *(launches.equal(a, b, _unequal) for a, b in shapes["equal"]),
+            *(launches.Condition(extent, _negative) for extent in shapes["extents"]),
         ]
         agenda = _agenda(*shapes["layout"])
         self._routine = Routine(agenda, self._symbols, conditions, self._equip, stored["cuda_graphs"])
@@ -240,8 +227,8 @@ class StoredGraph:
             if type(arg) is not torch.Tensor:
                 raise ArgumentError(f"expected torch tensors or NumPy arrays, got {type(arg).__name__}")
         key = device, *[(tensor.shape, tensor.dtype) for tensor in tensors]
-        launches = self._launches.get(key) or remember(self._launches, key, self._prepare(tensors))
-        results = iter(launches([tensors[position] for position in self._stored["inputs"]]))
+        launch = self._launches.get(key) or remember(self._launches, key, self._prepare(tensors))
+        results = iter(launch([tensors[position] for position in self._stored["inputs"]]))
 
         def assemble(structure: Any) -> Any:
             return next(results) if structure is None else tuple(map(assemble, structure))

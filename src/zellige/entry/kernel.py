@@ -55,6 +55,14 @@ class KernelParam:
         return self.dtype.as_torch()
 
 
+def _described(param: Any) -> KernelParam:
+    if isinstance(param, Buffer):
+        shape = [extent.lo if isinstance(extent, Const) else extent for extent in param.shape]
+        return KernelParam(param.name, param.dtype, shape, True)
+    holding = (d for d in dtypes.ALL.values() if d.kind == "int" and d.highest >= param.hi)
+    return KernelParam(param.name, next(holding) if param.dtype == dtypes.index else param.dtype, [], False)
+
+
 @dataclass
 class _Launchers:
     """What runs the calls that give the same tensors, on one target and device."""
@@ -78,8 +86,7 @@ def _output_positions(prim_func: PrimFunc, out_idx: OutIdx) -> list[int]:
                 f"out_idx: expected positions from {-count} to {count - 1} for {func.name}, got {given!r}",
                 hint="positions count from 0, and -1 is the last parameter",
             )
-        position = operator.index(given) % count
-        param = func.params[position]
+        param = func.params[position := operator.index(given) % count]
         if position in positions or not isinstance(param, Buffer):
             problem = "twice" if position in positions else "although it is a scalar"
             raise ArgumentError(f"out_idx: expected distinct tensors, got {param.name!r} {problem}")
@@ -146,10 +153,8 @@ class JITKernel:
         self.config: dict[str, Any] | None = None
         self.latency: float | None = None
         self.ref_latency: float | None = None
-        self._target, self._options = (
-            targets.parse(target),
-            with_annotations(options, launches(prim_func.func)),
-        )
+        self._target = targets.parse(target)
+        self._options = with_annotations(options, launches(prim_func.func))
         self._signature = Signature(prim_func.func, self.out_idx)
         self._signatures = {prim_func.func: self._signature}
         inputs, written = self._signature.inputs, self._signature.written
@@ -179,16 +184,7 @@ class JITKernel:
 
     @property
     def params(self) -> list[KernelParam]:
-        def describe(param: Any) -> KernelParam:
-            if isinstance(param, Buffer):
-                shape = [extent.lo if isinstance(extent, Const) else extent for extent in param.shape]
-                return KernelParam(param.name, param.dtype, shape, True)
-            dtype = param.dtype
-            if dtype == dtypes.index:
-                dtype = next(d for d in dtypes.ALL.values() if d.kind == "int" and d.highest >= param.hi)
-            return KernelParam(param.name, dtype, [], False)
-
-        return [describe(param) for param in self._signature.func.params]
+        return [*map(_described, self._signature.func.params)]
 
     def get_kernel_source(self, kernel_only: bool = True, *, target: object = None) -> str:
         """The generated code for `target`, else for the latest call, else for the best device."""
@@ -315,9 +311,7 @@ class JITKernel:
         from zellige.passes.legalise import legalise
 
         func = legalise(self.prim_func.func, targets.backend_for(target, device.ordinal).features)
-        if func not in self._signatures:
-            self._signatures[func] = Signature(func, self.out_idx)
-        return self._signatures[func]
+        return self._signatures.get(func) or self._signatures.setdefault(func, Signature(func, self.out_idx))
 
     @collector_paused()
     def _compile(self, target: TargetName, device: Device) -> list[Binaries]:

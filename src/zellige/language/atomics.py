@@ -113,27 +113,23 @@ def atomic_or(dst: Tile, value: Term, memory_order: Order = None, return_prev: b
     return _atomic("bit_or", dst, value, memory_order, return_prev, "T.atomic_or")
 
 
-def _add_run(dst: Tile, value: Tile, count: int, return_prev: bool) -> Vector | None:
-    what = f"T.atomic_addx{count}"
-    tracer.in_kernel(what)
-    target, source = boxes.run_from(dst, count, what), boxes.run_from(value, count, what)
-    _check(target, "add", None, what)
-    source = copies.apart_from(target, source, per_thread=True)
-    if return_prev:
-        lanes = [(arith.lift(lane),) for lane in range(count)]
-        return Vector([_fetch("add", None, target, at, source.load(at)) for at in lanes])
-    boxes.for_each(target.tile_shape, lambda at: _guarded("add", None, target, at, source.load(at)), True)
-    return None
+def _adding_a_run(count: int) -> Callable[..., Any]:
+    def function(dst: Tile, value: Tile, return_prev: bool = False) -> Vector | None:
+        tracer.in_kernel(what := f"T.atomic_addx{count}")
+        target, source = boxes.run_from(dst, count, what), boxes.run_from(value, count, what)
+        _check(target, "add", None, what)
+        source = copies.apart_from(target, source, per_thread=True)
+        if return_prev:
+            lanes = [(arith.lift(lane),) for lane in range(count)]
+            return Vector([_fetch("add", None, target, at, source.load(at)) for at in lanes])
+        boxes.for_each(target.tile_shape, lambda at: _guarded("add", None, target, at, source.load(at)), True)
+        return None
+
+    doc = f"Add the {count} elements that start at `value` to the {count} that start at `dst`."
+    return named(f"atomic_addx{count}", doc, function)
 
 
-def atomic_addx2(dst: Tile, value: Tile, return_prev: bool = False) -> Any:
-    """Add the two elements that start at `value` to the two that start at `dst`."""
-    return _add_run(dst, value, 2, return_prev)
-
-
-def atomic_addx4(dst: Tile, value: Tile, return_prev: bool = False) -> Any:
-    """Add the four elements that start at `value` to the four that start at `dst`."""
-    return _add_run(dst, value, 4, return_prev)
+atomic_addx2, atomic_addx4 = _adding_a_run(2), _adding_a_run(4)
 
 
 def atomic_cas(dst: Tile, expected: Number, value: Number, memory_order: Order = None) -> Value:

@@ -5,23 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from zellige import ir
 from zellige.errors import DTypeError, ShapeError
-from zellige.ir import (
-    Block,
-    Buffer,
-    Call,
-    Const,
-    Expr,
-    Load,
-    Op,
-    Parallel,
-    Region,
-    Stmt,
-    arith,
-    blocks,
-    build,
-    walk,
-)
+from zellige.ir import Buffer, Call, Const, Expr, Region, Stmt, arith, blocks, build, walk
 from zellige.language import arrays, tracer, values
 from zellige.language.arrays import Array, Window
 from zellige.passes.expand import nest
@@ -184,7 +170,7 @@ def _as_halo(box: Box, axes: Sequence[int], wanted: Sequence[Expr]) -> Box:
 def _upper_limits(extent: Expr) -> list[Expr]:
     """The values of which `extent` is the least."""
     for atom, weight in arith.linear(extent)[0]:
-        if weight == 1 and isinstance(atom, Op) and atom.op == "min":
+        if weight == 1 and isinstance(atom, ir.Op) and atom.op == "min":
             rest = arith.sub(extent, atom)
             return [limit for arg in atom.args for limit in _upper_limits(arith.add(rest, arg))]
     return [extent]
@@ -258,9 +244,9 @@ def operate(
         emit(True)
         return
     read = [expr for side in inputs for expr in (side.operands if isinstance(side, Box) else (side,))]
-    read += [Load(side.buffer, tuple(side.starts)) for side in local]
+    read += [ir.Load(side.buffer, tuple(side.starts)) for side in local]
 
-    def traced(alone: bool) -> Block:
+    def traced(alone: bool) -> ir.Block:
         scope = now.open("branch")
         emit(alone)
         return now.close(scope)
@@ -279,13 +265,12 @@ def for_each(
     shape: Sequence[Expr], body: Callable[[Sequence[Expr]], Stmt], per_thread: bool, is_async: bool = False
 ) -> None:
     """Emit `body` for every coordinate: once for the block, or in a serial loop on each thread."""
-    now = tracer.current()
     if any(extent.hi <= 0 for extent in shape):
         return
-    stmt = body(counters := blocks.counters(shape, "ijkl"))
+    now, stmt = tracer.current(), body(counters := blocks.counters(shape, "ijkl"))
     if per_thread:
         now.emit(*nest(counters, shape, (stmt,), stmt, "vectorized"))
     elif shape:
-        now.emit_parallel(Parallel(counters, tuple(shape), (stmt,), is_async=is_async, span=stmt.span))
+        now.emit_parallel(ir.Parallel(counters, tuple(shape), (stmt,), is_async=is_async, span=stmt.span))
     else:
         now.emit_parallel(blocks.parallel((1,), lambda at: stmt, stmt.span))

@@ -64,10 +64,9 @@ def is_eager(function: Callable[..., Any]) -> bool:
         nodes, declared = _declarations(function)
     except ZelligeError:
         return "Kernel" in function.__code__.co_names  # Its first call will say that the source is missing.
-    contexts = [node.context_expr for node in nodes if isinstance(node, ast.withitem)]
-    return bool(declared) or any(
-        isinstance(context, ast.Call) and ast.unparse(context.func).endswith("Kernel") for context in contexts
-    )
+    contexts = (node.context_expr for node in nodes if isinstance(node, ast.withitem))
+    called = (ast.unparse(context.func) for context in contexts if isinstance(context, ast.Call))
+    return bool(declared) or any(name.endswith("Kernel") for name in called)
 
 
 class _Declared(BaseException):
@@ -155,19 +154,15 @@ class EagerProgram:
     @functools.cached_property
     def annotations(self) -> dict[str, Any]:
         """The run-time parameters, which each launch passes. Those that the body annotates map to None."""
-        _, declared = _declarations(self.function)
-        found: dict[str, Any] = {}
+        declared, found = _declarations(self.function)[1], dict[str, Any]()
         for name, parameter in self.signature.parameters.items():
-            annotation = parameter.annotation
-            if name in declared:
-                found[name] = None
-                continue
+            annotation: Any = None if name in declared else parameter.annotation
             try:
                 annotation = program.evaluate_annotation(annotation, self.function, self.scope)
             except ProgramError:
                 if any(f"{word}{mark}" in annotation for word in _TENSOR_NAMES for mark in "(["):
                     raise
-            if isinstance(annotation, Tensor | types.dtype | Value):
+            if name in declared or isinstance(annotation, Tensor | types.dtype | Value):
                 found[name] = annotation
         mentioned = {n.id for node in declared.values() for n in ast.walk(node) if isinstance(n, ast.Name)}
         self.scope = {name: self.scope[name] for name in mentioned & self.scope.keys()}
@@ -264,7 +259,6 @@ def empty(*shape: Any, dtype: Any = "float32") -> Array:
     if len(shape) == 2 and not values.is_scalar(shape[1]):
         dtype, shape = shape[1], shape[:1]
     form = Tensor(shape[0] if len(shape) == 1 else shape, dtype)
-    buffer = form.buffer("output", now.span())
-    now.unnamed.add(buffer)
+    now.unnamed.add(buffer := form.buffer("output", now.span()))
     state.outputs.append(form.array(buffer))
     return state.outputs[-1]

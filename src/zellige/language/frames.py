@@ -237,7 +237,6 @@ class Frame(Names):
 
     def _merge(self, condition: Expr, then: tuple[Block, Operand], otherwise: tuple[Block, Operand]) -> Value:
         chosen = scalars.select(condition, then[1], otherwise[1])
-        dtype = chosen.dtype
         if then[0] or otherwise[0]:
             cells = [arrays.new_cell("chosen", form.dtype, None) for form in (chosen, chosen.wide) if form]
             span = self.tracer.span()
@@ -249,9 +248,9 @@ class Frame(Names):
             arms = [(*block, *stores(x)) for block, x in (then, otherwise)]
             self.tracer.emit(ir.If(condition, *arms, span=span))
             return Value(cells[0].scalar._replace(wide=cells[1].scalar if chosen.wide else None))
-        if dtype == bool_ and otherwise[1] is False:
+        if chosen.dtype == bool_ and otherwise[1] is False:
             return values.from_expr(build.all_of((condition, scalars.truth(then[1]))))
-        if dtype == bool_ and then[1] is True:
+        if chosen.dtype == bool_ and then[1] is True:
             return values.from_expr(build.any_of((condition, scalars.truth(otherwise[1]))))
         return Value(chosen)
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from zellige import ir
@@ -115,21 +116,10 @@ def _thread_extents(threads: Any) -> tuple[int, ...]:
     return (*extents, 1, 1)[:3]
 
 
-def _axis(dim: int) -> int:
-    if dim not in (0, 1, 2):
-        raise ProgramError(f"dim must be 0, 1 or 2, got {dim!r}")
-    return dim
-
-
 def get_thread_bindings() -> tuple[Value, ...]:
     """This thread's x, y and z within its block."""
     launch = tracer.open_launch("a thread index")
     return tuple(map(values.counting, arith.unravel(launch.thread, launch.thread_extents[::-1])))[::-1]
-
-
-def get_thread_binding(dim: int = 0) -> Value:
-    """This thread's index within its block, along one axis."""
-    return get_thread_bindings()[_axis(dim)]
 
 
 def get_block_bindings() -> tuple[Value, ...]:
@@ -137,30 +127,14 @@ def get_block_bindings() -> tuple[Value, ...]:
     return tuple(map(values.counting, tracer.open_launch("a block index").blocks))
 
 
-def get_block_binding(dim: int = 0) -> Integer:
-    """This block's index along one axis of the grid."""
-    indices = get_block_bindings()
-    return indices[dim] if _axis(dim) < len(indices) else 0
-
-
 def get_thread_extents() -> tuple[int, ...]:
     """The number of threads along x, y and z."""
     return tracer.open_launch("a thread count").thread_extents
 
 
-def get_thread_extent(dim: int = 0) -> int:
-    """The number of threads along one axis."""
-    return get_thread_extents()[_axis(dim)]
-
-
 def get_block_extents() -> tuple[Integer, ...]:
     """The extents of the grid."""
     return tuple(map(values.from_index, tracer.open_launch("a grid extent").grid))
-
-
-def get_block_extent(dim: int = 0) -> Integer:
-    """The number of blocks along one axis of the grid."""
-    return (*get_block_extents(), 1, 1)[_axis(dim)]
 
 
 def block_rank_in_cluster() -> Value:
@@ -178,21 +152,30 @@ def get_cluster_size() -> int:
     return tracer.open_launch("T.get_cluster_size").cluster.size
 
 
-def get_cluster_id(dim: int = 0) -> Integer:
-    """The index of this block's cluster along one axis of the grid."""
-    return get_block_binding(dim) // get_cluster_dims()[dim]
-
-
 def get_cluster_ids() -> tuple[Integer, ...]:
     """The position of this block's cluster in the grid."""
-    return tuple(map(get_cluster_id, range(len(get_block_bindings()))))
-
-
-def get_cluster_extent(dim: int = 0) -> Integer:
-    """The number of clusters along one axis of the grid."""
-    return get_block_extent(dim) // get_cluster_dims()[dim]
+    return tuple(map(operator.floordiv, get_block_bindings(), get_cluster_dims()))
 
 
 def get_cluster_extents() -> tuple[Integer, ...]:
     """The number of clusters along x, y and z."""
-    return tuple(map(get_cluster_extent, range(3)))
+    return tuple(map(operator.floordiv, (*get_block_extents(), 1, 1), get_cluster_dims()))
+
+
+def _on_one_axis(on_all: Callable[[], Sequence[Any]], doc: str, beyond: int = 0) -> Callable[..., Any]:
+    """The singular of `on_all`. It gives `beyond` for an axis that the grid does not have."""
+
+    def function(dim: int = 0) -> Integer:
+        if dim not in (0, 1, 2):
+            raise ProgramError(f"dim must be 0, 1 or 2, got {dim!r}")
+        return (*on_all(), beyond, beyond)[dim]
+
+    return values.named(on_all.__name__.removesuffix("s"), doc, function)
+
+
+get_thread_binding = _on_one_axis(get_thread_bindings, "This thread's index within its block, along `dim`.")
+get_block_binding = _on_one_axis(get_block_bindings, "This block's index along one axis of the grid.")
+get_cluster_id = _on_one_axis(get_cluster_ids, "This cluster's index along one axis of the grid.")
+get_thread_extent = _on_one_axis(get_thread_extents, "The number of threads along one axis.")
+get_block_extent = _on_one_axis(get_block_extents, "The number of blocks along one axis of the grid.", 1)
+get_cluster_extent = _on_one_axis(get_cluster_extents, "The number of clusters along one axis of the grid.")

@@ -26,8 +26,8 @@ def axis_of(box: Box, dim: int, what: str) -> int:
     rank, notes = len(box.extents), [arrays.describe(box.buffer)]
     if not -rank <= values.to_constant(dim, "dim") < rank:
         raise ShapeError(f"{what} has dim={dim}, but {box} has {rank} axes", notes=notes)
-    if int(dim) % rank in box.open_axes:
-        return int(dim) % rank
+    if (axis := int(dim) % rank) in box.open_axes:
+        return axis
     if len(box.open_axes) != 1:
         message = f"{what} has dim={dim}, which is an axis that the slice {box} has indexed away"
         hint = f"dim counts the axes of the whole buffer; use one of {list(box.open_axes)}"
@@ -248,10 +248,9 @@ def reducer_init(reducer: Array, init: Number | None = None) -> None:
 
 def reducer_update(target: Value, value: Number) -> None:
     """Combine `value` into the slot `reducer[i]`, once for each iteration of the parallel loop."""
-    element = getattr(target, "element", None)
-    reducer = _reducer(element.array if element else target, "T.reducer_update")
-    if element is None:
-        raise DTypeError(f"T.reducer_update needs one slot of {reducer.name}")
+    if (element := getattr(target, "element", None)) is None:
+        raise DTypeError(f"T.reducer_update needs one slot of {_reducer(target, 'T.reducer_update').name}")
+    reducer = _reducer(element.array, "T.reducer_update")
     reducer.feed(reducer.indices_of(element.indices), values.to_expr(value, reducer.buffer.dtype))
 
 

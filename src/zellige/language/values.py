@@ -84,17 +84,18 @@ class Value(Traced):
 
     @property
     def scalar(self) -> Scalar:
-        if (site := self._site) is not None:
-            now = tracer.current("a loaded value")
-            if not site.scope.is_open:
-                message = f"{self!r} is used after the loop or branch that read it has ended"
-                hint = "keep the value in a T.alloc_var that is allocated before the scope"
-                raise ProgramError(message, notes=[f"that scope starts at {site.scope.span}"], hint=hint)
-            if site.epoch != now.epoch:
-                if not any(scope.kind == "kernel" for scope in site.scope.outwards()):
-                    hint = "move the read into the kernel"
-                    raise ProgramError(f"{self!r} reads memory outside any T.Kernel", hint=hint)
-                self._scalar, self._site = _bound(self._scalar, site, "saved"), None
+        if (site := self._site) is None:
+            return self._scalar
+        now = tracer.current("a loaded value")
+        if not site.scope.is_open:
+            message = f"{self!r} is used after the loop or branch that read it has ended"
+            hint = "keep the value in a T.alloc_var that is allocated before the scope"
+            raise ProgramError(message, notes=[f"that scope starts at {site.scope.span}"], hint=hint)
+        if site.epoch != now.epoch:
+            if not any(scope.kind == "kernel" for scope in site.scope.outwards()):
+                hint = "move the read into the kernel"
+                raise ProgramError(f"{self!r} reads memory outside any T.Kernel", hint=hint)
+            self._scalar, self._site = _bound(self._scalar, site, "saved"), None
         return self._scalar
 
     @property
@@ -267,16 +268,14 @@ def to_index(value: Any, what: str = "an index") -> Expr:
     """The exact integer that a subscript or an extent stands for."""
     if type(value) is int:
         return arith.lift(value)
-    number = scalar(value)
-    if number.dtype.is_float:
+    if (number := scalar(value)).dtype.is_float:
         hint = "use // instead of /, or cast it with T.int32"
         raise DTypeError(f"{what} must be an integer, got the {number.dtype} {value!r}", hint=hint)
     return number.exact or build.cast(number.expr, index)
 
 
 def to_constant(value: Any, what: str) -> int:
-    expr = to_index(value, what)
-    if expr.lo != expr.hi:
+    if (expr := to_index(value, what)).lo != expr.hi:
         raise ProgramError(f"{what} must be known at compile time, got {value!r}")
     return expr.lo
 

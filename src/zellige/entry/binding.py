@@ -1,7 +1,5 @@
 """Matches a call's arguments to a function's parameters, twenty times faster than `Signature.bind`."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any

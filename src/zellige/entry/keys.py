@@ -1,7 +1,5 @@
 """Dictionary keys for compile-time arguments. Arguments that could trace differently get different keys."""
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import functools

@@ -3,8 +3,6 @@
 Each key and each flag of nvcc takes effect, is known to change no result, or is refused.
 """
 
-from __future__ import annotations
-
 import difflib
 import numbers
 import os

@@ -1,7 +1,5 @@
 """Target names and the registry of backends. A backend's module is imported when it is first used."""
 
-from __future__ import annotations
-
 import functools
 import os
 import re

@@ -1,7 +1,5 @@
 """Atomic updates of shared and global memory."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any

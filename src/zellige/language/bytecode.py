@@ -1,7 +1,5 @@
 """What a function's bytecode says about it. Unlike its source, that is always at hand and never stale."""
 
-from __future__ import annotations
-
 import bisect
 import dis
 import functools

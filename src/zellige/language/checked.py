@@ -5,8 +5,6 @@
 A name is read through the frame that owns it, if it belongs to a tile program or a macro.
 """
 
-from __future__ import annotations
-
 import ast
 import copy
 from collections.abc import Iterable, Mapping

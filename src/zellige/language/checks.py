@@ -1,7 +1,5 @@
 """Printing, run-time checks and promises."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Moving and filling tiles."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any

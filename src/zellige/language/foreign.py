@@ -3,8 +3,6 @@
 The common ones among those functions are built from the language's own, so that every backend runs them.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from typing import Any

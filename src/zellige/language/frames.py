@@ -1,7 +1,5 @@
 """What rewritten code calls for control flow. Python values fold; run-time values emit IR."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Annotations of a kernel or a program. Most change its speed only."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """What rewritten code calls where Python would look at our stand-ins, and not at their values."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator, KeysView, ValuesView

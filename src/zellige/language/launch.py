@@ -1,7 +1,5 @@
 """`T.Kernel`, and the indices of clusters, blocks and threads."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Sequence

@@ -4,8 +4,6 @@ The compiler chooses its own layouts, so most of these are hints. Two kinds can 
 obeyed: the layout of a global tensor, and that of a parallel loop which uses a thread's own state.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 

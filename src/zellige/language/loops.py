@@ -1,7 +1,5 @@
 """The loops. Iterating over one traces its body once, with run-time counters."""
 
-from __future__ import annotations
-
 import itertools
 import math
 import sys

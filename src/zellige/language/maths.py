@@ -1,7 +1,5 @@
 """Scalar functions. Integers become float32 where a function needs a float."""
 
-from __future__ import annotations
-
 import builtins
 import functools
 import math

@@ -1,7 +1,5 @@
 """Allocations, and views of them."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from zellige import dtypes

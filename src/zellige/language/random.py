@@ -1,7 +1,5 @@
 """Random numbers from Philox4x32-10 with cuRAND's counters."""
 
-from __future__ import annotations
-
 import math
 
 from zellige import dtypes

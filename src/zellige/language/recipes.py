@@ -1,7 +1,5 @@
 """Operations that are short programs in the rest of the language."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence

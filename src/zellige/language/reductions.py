@@ -3,8 +3,6 @@
 `passes.reducers` orders the updates of those.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 

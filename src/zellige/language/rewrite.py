@@ -12,8 +12,6 @@ File names and lines are kept, so tracebacks and spans point at the user's sourc
 Nested functions, and helpers that are not macros, keep Python's control flow: see `checked`.
 """
 
-from __future__ import annotations
-
 import ast
 import importlib
 import re

@@ -1,7 +1,5 @@
 """Scans along one axis of a tile, or of several tiles together."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """One piece of Python state that can change, and the ways to read and to restore each kind."""
 
-from __future__ import annotations
-
 import array
 import collections
 import contextlib

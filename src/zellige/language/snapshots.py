@@ -8,8 +8,6 @@ classes, and only those globals and attributes that the code it has met names. T
 is opaque, but the environment, some of torch's settings and the generators of random numbers are watched.
 """
 
-from __future__ import annotations
-
 import builtins
 import collections
 import contextlib

@@ -4,8 +4,6 @@ Each element becomes unsigned words whose order is the one that is wanted, with 
 value, so that no two tie. The operation "sort" only has to find the greatest words.
 """
 
-from __future__ import annotations
-
 from zellige import dtypes
 from zellige.dtypes import DType, float32, uint8, uint32, uint64
 from zellige.errors import DTypeError, ProgramError, ShapeError

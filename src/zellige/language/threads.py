@@ -1,7 +1,5 @@
 """Barriers, and exchanges among the 32 lanes of a warp."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Matrix instructions that a program drives by hand: each warp's `ldmatrix` and `mma.sync`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from zellige import dtypes

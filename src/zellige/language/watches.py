@@ -4,8 +4,6 @@ Python runs such a body once, whatever the kernel will do, so the change would h
 be to a helper's variable, a `nonlocal` or a global, to an attribute or a container, or to an iterator.
 """
 
-from __future__ import annotations
-
 import builtins
 import inspect
 import itertools

@@ -1,7 +1,5 @@
 """What TileLang programs ask about the GPU. Without one, the answers describe the one that we simulate."""
 
-from __future__ import annotations
-
 from zellige.cuda import driver
 from zellige.cuda.target import gpu, version
 from zellige.entry import targets

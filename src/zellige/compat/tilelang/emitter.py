@@ -4,8 +4,6 @@ Operands and sums lie in the local buffers as the PTX manual has them, so a prog
 between the steps.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

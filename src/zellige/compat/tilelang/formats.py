@@ -1,7 +1,5 @@
 """What programs ask about dtypes, and about the metadata of `T.gemm_sp`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Small functions that TileLang programs call on the host."""
 
-from __future__ import annotations
-
 import functools
 import logging
 from collections.abc import Callable, Iterable

@@ -1,7 +1,5 @@
 """The pytest marks of `tilelang.testing`. Where `cuda` is mapped to the CPU, CUDA counts as present."""
 
-from __future__ import annotations
-
 import functools
 import importlib.util
 import inspect

@@ -1,7 +1,5 @@
 """The part of `tvm.tirx` that tile programs use. These build values of the tile language."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import zellige.language as T

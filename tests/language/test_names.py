@@ -412,3 +412,28 @@ def test_the_methods_of_a_meta_class_may_branch_at_run_time(backend):
             peak.write(out)
 
     assert_same(run(backend, program, distinct(9)), [distinct(9).max()])
+
+
+def test_an_outer_name_is_updated_in_place_and_read_before_its_operand(backend):
+    @T.prim_func
+    def program(out: T.Tensor((2,), "int32")):
+        with T.Kernel(1, threads=1):
+            items = alias = [1]
+            total = T.alloc_var("int32", 1)
+
+            @T.macro
+            def bump():
+                nonlocal total
+                total = total + 10
+                return 100
+
+            @T.macro
+            def update():
+                nonlocal items, total
+                items += [2]
+                total += bump()
+
+            update()
+            out[0], out[1] = len(alias), total
+
+    assert_same(run(backend, program), [2, 101])

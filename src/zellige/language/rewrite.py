@@ -116,12 +116,14 @@ class _Rewriter(Checker):
         if not isinstance(node.target, ast.Name):
             node.target, node.value = self.item(node.target), self.visit(node.value)
             return node
-        if node.target.id in self.outer:
-            return self.bind(node.target, ast.BinOp(name(node.target.id), node.op, self.visit(node.value)))
         key, old, new = node.target.id, self.temporary(), self.temporary()
-        read = [assign(old, call(self.frame, "read", key, name(key))), assign(new, name(old))]
+        if key in self.outer:
+            present, store = call(self.frame, "copy", name(key)), self.bind(node.target, name(new))
+        else:
+            present = call(self.frame, "read", key, name(key))
+            store = [self.through_frame("update", key, name(old), name(new))]
         node.target, node.value = name(new, store=True), self.visit(node.value)
-        return [*read, node, self.through_frame("update", key, name(old), name(new))]
+        return [assign(old, present), assign(new, name(old)), node, *store]
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> list[ast.stmt]:
         annotation = lambda_of(self.visit(node.annotation))

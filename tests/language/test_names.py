@@ -437,3 +437,25 @@ def test_an_outer_name_is_updated_in_place_and_read_before_its_operand(backend):
             out[0], out[1] = len(alias), total
 
     assert_same(run(backend, program), [2, 101])
+
+
+def test_an_item_or_an_attribute_is_read_before_a_later_operand_stores_to_it(backend):
+    @T.prim_func
+    def program(out: T.Tensor((4,), "int32")):
+        with T.Kernel(1, threads=1):
+            state = types.SimpleNamespace(total=T.alloc_var("int32", 1))
+            cells = [T.alloc_var("int32", 2)]
+
+            @T.macro
+            def bump():
+                state.total += 10
+                cells[0] += 10
+                return 100
+
+            out[0] = state.total + bump()
+            out[1] = T.min(cells[0], bump())
+            state.total += bump()
+            cells[0] += bump()
+            out[2], out[3] = state.total, cells[0]
+
+    assert_same(run(backend, program), [101, 12, 131, 132])

@@ -85,14 +85,16 @@ class _Holder:
         object.__setattr__(self, "_zellige_held", held)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._zellige_held, name)
+        old = inspect.getattr_static(self._zellige_held, name, None)
+        return old.read() if isinstance(old, Cell) else getattr(self._zellige_held, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not _stores(inspect.getattr_static(self._zellige_held, name, None), value):
             setattr(self._zellige_held, name, value)
 
     def __getitem__(self, key: Any) -> Any:
-        return self._zellige_held[key]
+        old = self._zellige_held[key]
+        return old.read() if isinstance(old, Cell) and isinstance(self._zellige_held, dict | list) else old
 
     def __setitem__(self, key: Any, value: Any) -> None:
         items = self._zellige_held

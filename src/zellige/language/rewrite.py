@@ -54,6 +54,7 @@ class _Rewriter(Checker):
         self.parameters = [*arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs]
         self.outer: set[str] = set()
         self.loops: list[str] = []
+        self.callee: ast.expr | None = None
         self.count = 0
 
     def temporary(self) -> str:
@@ -91,25 +92,23 @@ class _Rewriter(Checker):
 
     visit_Global = visit_Nonlocal
 
-    def copying(self, node: ast.expr) -> ast.expr:
-        """The right side of an assignment, in which an item or an attribute gives a cell's present value."""
-        match node:
-            case ast.Tuple(parts) | ast.List(parts) | ast.BoolOp(_, parts):
-                parts[:] = map(self.copying, parts)
-            case ast.IfExp():
-                node.body, node.orelse = self.copying(node.body), self.copying(node.orelse)
-            case ast.Subscript() | ast.Attribute():
-                return ast.copy_location(call(self.frame, "copy", node), node)
-        return node
+    def visit_Subscript(self, node: ast.Subscript | ast.Attribute) -> ast.expr:
+        """An item or an attribute that holds a cell gives its present value."""
+        is_callee = node is self.callee
+        self.generic_visit(node)
+        return call(self.frame, "copy", node) if isinstance(node.ctx, ast.Load) and not is_callee else node
 
-    def copied(self, node: ast.expr) -> ast.expr:
-        return self.visit(self.copying(node))
+    visit_Attribute = visit_Subscript
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        self.callee = node.func
+        return super().visit_Call(node)
 
     def visit_Assign(self, node: ast.Assign) -> list[ast.stmt]:
         if len(node.targets) == 1:
-            return self.bind(node.targets[0], self.copied(node.value))
+            return self.bind(node.targets[0], self.visit(node.value))
         held = self.temporary()
-        first = assign(held, self.copied(node.value))
+        first = assign(held, self.visit(node.value))
         return [first, *(stmt for target in node.targets for stmt in self.bind(target, name(held)))]
 
     def visit_AugAssign(self, node: ast.AugAssign) -> Any:
@@ -128,14 +127,14 @@ class _Rewriter(Checker):
     def visit_AnnAssign(self, node: ast.AnnAssign) -> list[ast.stmt]:
         annotation = lambda_of(self.visit(node.annotation))
         if node.value is not None:
-            return self.bind(node.target, call(self.frame, "annotated", annotation, self.copied(node.value)))
+            return self.bind(node.target, call(self.frame, "annotated", annotation, self.visit(node.value)))
         key = getattr(node.target, "id", "")
         if not any(parameter.arg == key for parameter in self.parameters):
             return [ast.Pass()]
         return [self.through_frame("declare", key, annotation, name(key))]
 
     def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
-        key, node.value = node.target.id, self.copied(node.value)
+        key, node.value = node.target.id, self.visit(node.value)
         if self.owners.get(key) != self.frame:
             return node
         node.value = call(self.frame, "assign", key, node.value)
@@ -202,7 +201,7 @@ class _Rewriter(Checker):
         return [assign(start, call(self.frame, "mark")), made]
 
     def visit_Return(self, node: ast.Return) -> ast.stmt:
-        return ast.Return(call(self.frame, "returning", self.copied(node.value or ast.Constant(None))))
+        return ast.Return(call(self.frame, "returning", self.visit(node.value or ast.Constant(None))))
 
     def visit_Assert(self, node: ast.Assert) -> ast.stmt:
         text = ast.unparse(node.test)

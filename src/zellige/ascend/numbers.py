@@ -47,8 +47,9 @@ def element_type(dtype: DType, chip: Chip) -> str:
 
 def combining(name: str, dtype: DType) -> str:
     """The MLIR operation with which a reduction by `name` joins two values."""
-    on_integers = _FROM_LLVM[arithmetic.on_integers(name, dtype) or name]
-    return _ON_FLOATS[name] if dtype.is_float else f"arith.{on_integers}"
+    if dtype.is_float:
+        return _ON_FLOATS[name]
+    return f"arith.{_FROM_LLVM[str(arithmetic.on_integers(name, dtype))]}"
 
 
 def spelled(node: Op, chip: Chip) -> Expr:

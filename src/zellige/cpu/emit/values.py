@@ -22,7 +22,7 @@ def _fits_int32(*exprs: Expr) -> bool:
 
 
 @functools.cache
-def _formula(rule: Callable[..., Expr], of: DType, count: int, **details: str) -> tuple[list[Var], Expr]:
+def _built(rule: Callable[..., Expr], of: DType, count: int, **details: str) -> tuple[list[Var], Expr]:
     """Its operands have no bounds, since an unused lane may hold anything."""
     operands = [Var("operand", of) for _ in range(count)]
     return operands, rule(*operands, **details)
@@ -128,8 +128,12 @@ class Values:
                 is_natural = all(arg.lo >= 0 for arg in node.args)
                 dtype = dtypes.ALL[f"{'u' * is_natural}int{first.type.element_bits}"]
             return self._formula(arithmetic.spelled, dtype, operands, name=name, to=node.dtype)
-        if not dtype.is_float or not (rule := maths.formula(name, dtype, self.fast_math)):
-            return scalars.apply(f, self.target, str(node.attr) if name == "extreme" else name, *operands)
+        return self._function(str(node.attr) if name == "extreme" else name, dtype, operands)
+
+    def _function(self, name: str, dtype: DType, operands: list[Value]) -> Value:
+        f, rule = self.f, maths.formula(name, dtype, self.fast_math) if dtype.is_float else None
+        if rule is None:
+            return scalars.apply(f, self.target, name, *operands)
         result = self._formula(rule, dtype, operands)
         if name not in maths.DOMAINS:
             return result
@@ -142,7 +146,7 @@ class Values:
 
     def _formula(self, rule: Callable[..., Expr], of: DType, operands: list[Value], **details: str) -> Value:
         """The expression `rule(*operands, **details)`, which is built once for all uses."""
-        variables, expr = _formula(rule, of, len(operands), **details)
+        variables, expr = _built(rule, of, len(operands), **details)
         outer, self.f.known = (self.f.known, self.varying), {}
         for var, value in zip(variables, operands, strict=True):
             self.bind(var, value)

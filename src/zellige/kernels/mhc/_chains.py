@@ -39,25 +39,26 @@ def mhc_pre_big_fuse_fwd(
     n_splits: int = 16,
 ) -> None:
     """Everything before a layer: reduce the partials, split the mixes, run Sinkhorn, apply the first mix."""
-    (_, streams, hidden), pre_mix = residual.shape, macros.like(post_mix)
+    (_, streams, hidden), pre_mix, logits = residual.shape, macros.like(post_mix), macros.like(comb_mix)
     few, wide = tiler().tokens(streams * streams, 2), tiler().stream(hidden, 16)
 
-    def logit(row: Any, section: int, c: Any) -> Any:
+    @T.macro
+    def split(row: Any, c: Any) -> None:
         factor = T.rsqrt(sum_of_splits(gemm_out_sqrsum, row) / (streams * hidden) + rms_eps)
-        return sum_of_splits(gemm_out_mul, row, c) * factor * mhc_scale[section] + mhc_base[c]
+        z = sum_of_splits(gemm_out_mul, row, c) * factor * mhc_scale[T.min(c // streams, 2)] + mhc_base[c]
+        if c < streams:
+            pre_mix[row, c] = activate(0, z, mhc_pre_eps, mhc_post_mult_value)
+        elif c < 2 * streams:
+            post_mix[row, c - streams] = activate(1, z, mhc_pre_eps, mhc_post_mult_value)
+        else:
+            logits[row, c - 2 * streams] = z
 
-    def mix(row: Any, section: int, s: Any) -> Any:
-        z = logit(row, section, section * streams + s)
-        return activate(section, z, mhc_pre_eps, mhc_post_mult_value)
-
-    macros.write_each(tiler().tokens(streams, 2), pre_mix, lambda row, s: mix(row, 0, s))
+    macros.for_each(tiler().tokens(mhc_base.shape[0], 1), TOKENS, split)
     # The first blocks run Sinkhorn's long chain of steps, while the others stream through memory.
     with T.Kernel(few.down(TOKENS) + wide.count(TOKENS), threads=wide.threads) as block:
         if block < few.down(TOKENS):
             row0 = block * few.rows
-            for i, s in T.Parallel(few.rows, streams):
-                post_mix[row0 + i, s] = mix(row0 + i, 1, s)
-            first = softmax(streams, few.rows, lambda t, a, b: logit(row0 + t, 2, (2 + a) * streams + b))
+            first = softmax(streams, few.rows, lambda t, a, b: logits[row0 + t, a * streams + b])
             matrix = balance(first, sinkhorn_repeat, mhc_sinkhorn_eps)
             for a, b, t in T.Parallel(*matrix.shape):
                 comb_mix[row0 + t, a * streams + b] = matrix[a, b, t]

@@ -1,12 +1,16 @@
 """The installed TileKernels' own kernels, compiled by Zellige and by the installed TileLang.
 
-The calls and their sizes are those of the suite `library`. Every few rows get a process for each
-compiler. The clock is `flushed`, by reading, and the two sides' results must agree.
+The calls and their sizes are those of the suite `library`. The clock is `flushed`, by reading, and the two
+sides' results must agree. Where its tensors lie changes a kernel of 5 µs by up to a tenth. So both compilers
+share a process and take turns on the same tensors, and a row is the mean over several sets of them.
 """
 
+import collections
+import contextlib
 import importlib
+import statistics
 import sys
-from functools import partial
+from functools import cache, partial
 
 import torch
 from harness import CLOCKS, DEVICE, GPU, OURS, Case, Entry, Rules
@@ -15,9 +19,26 @@ from torch.utils._pytree import tree_leaves
 
 from zellige import compat
 
-RULES = Rules(["tilelang", "tile-kernels"])
-ROWS_FOR_EACH_PROCESS = 8
+RULES = Rules(["tilelang", "tile-kernels"], turns=1)
+ROWS_FOR_EACH_PROCESS = 4
 SAMPLED_ELEMENTS = 50_000
+SETS_OF_TENSORS = {"training": 2, "decoding": 8}
+PACKAGES = "tilelang", "tile_kernels", "tvm", "tvm_ffi"
+MODULES = collections.defaultdict(dict)
+"""Each side's own copy of `PACKAGES`."""
+
+
+@contextlib.contextmanager
+def imports_of(side):
+    if side == OURS:
+        compat.install(["tilelang", "tvm"])
+    sys.modules.update(MODULES[side])
+    try:
+        yield
+    finally:
+        names = [name for name in sys.modules if name.partition(".")[0] in PACKAGES]
+        MODULES[side] = {name: sys.modules.pop(name) for name in names}
+        compat.uninstall()
 
 
 def sample(x):
@@ -25,23 +46,37 @@ def sample(x):
     return x.double().nan_to_num(0, 0, 0).cpu().numpy()
 
 
-def entries(side, rows):
-    if side == OURS:
-        compat.install(["tilelang", "tvm"])
-    else:
-        importlib.import_module("tilelang").set_log_level("ERROR")
-    for title, name, choices in rows:
-        function = resolve(importlib.import_module("tile_kernels"), name)
+def row_entries(sides, title, name, choices):
+    functions = {}
 
-        def draw(tokens, name=name, choices=choices):
-            return CALLS[name](Draw(DEVICE, tokens=tokens, **choices))
+    def draw(tokens):
+        return CALLS[name](Draw(DEVICE, tokens=tokens, **choices))
 
-        def clock(tokens, function=function, draw=draw):
-            return CLOCKS.flushed(partial(function, *draw(tokens).args), by_reading=True)
+    @cache
+    def times(size):
+        found = collections.defaultdict(list)
+        for turn, call in enumerate([draw(TOKENS[size]) for _ in range(SETS_OF_TENSORS[size])]):
+            for side in sides[:: (-1) ** turn]:
+                with imports_of(side):
+                    found[side].append(CLOCKS.flushed(partial(functions[side], *call.args), by_reading=True))
+        return {side: statistics.fmean(each) for side, each in found.items()}
 
-        results = [sample(x) for x in tree_leaves(draw(128).outcome(function)) if torch.is_tensor(x)]
-        for size, tokens in TOKENS.items():
-            yield Entry(f"{title} @ {size}", side, partial(clock, tokens), sample=results)
+    for side in sides:
+        with imports_of(side):
+            if side != OURS:
+                importlib.import_module("tilelang").set_log_level("ERROR")
+            functions[side] = resolve(importlib.import_module("tile_kernels"), name)
+            results = [
+                sample(x) for x in tree_leaves(draw(128).outcome(functions[side])) if torch.is_tensor(x)
+            ]
+        for size in TOKENS:
+            yield Entry(
+                f"{title} @ {size}", side, lambda size=size, side=side: times(size)[side], sample=results
+            )
+
+
+def entries(sides, rows):
+    return [entry for row in rows for entry in row_entries(sides, *row)]
 
 
 def cases(options):
@@ -54,11 +89,7 @@ def cases(options):
         for label, choices in {"": {}, **VARIANTS.get(short, {})}.items():
             title = f"{short} ({label})" if label else short
             rows.append((title, name, {"hidden": 7168, **USUAL.get(short, {}), **choices}))
+    sides = [OURS] if options.alone else ["TileLang", OURS]
     for first in range(0, len(rows), ROWS_FOR_EACH_PROCESS):
-        some, sides = (
-            rows[first : first + ROWS_FOR_EACH_PROCESS],
-            [OURS, "TileLang"][: 1 if options.alone else 2],
-        )
-        yield Case(
-            " ".join(title for title, *_ in some), [partial(entries, side, some) for side in sides], gib=7
-        )
+        some = rows[first : first + ROWS_FOR_EACH_PROCESS]
+        yield Case(" ".join(title for title, *_ in some), [partial(entries, sides, some)], gib=8)

@@ -88,6 +88,62 @@ def test_a_load_waits_for_a_flag():
     assert "(x + " not in before[0] + before[2].partition("__syncthreads")[0]
 
 
+@pytest.mark.parametrize("target", ["another tensor", "an alias", "its tensor"])
+@pytest.mark.parametrize("trips", [1, 4])
+def test_a_load_passes_only_atomics_that_cannot_change_it(backend, target, trips):
+    @T.prim_func
+    def program(x: T.Tensor((5, 128)), y: T.Tensor((5, 128)), out: T.Tensor((4, 128))):
+        with T.Kernel(1):
+            for k in T.unroll(trips):
+                for i in T.Parallel(128):
+                    T.atomic_add((x if target == "its tensor" else y)[k + 1, i], 1)
+                    out[k, i] = x[k, i]
+            for i in T.Parallel(128):
+                out[3, i] += x[1, 127 - i]
+
+    x, other, out = (torch.zeros(rows, 128, device=backend.device) for rows in (5, 5, 4))
+    backend.compile(program)(x, x if target == "an alias" else other, out)
+    expected = torch.tensor([0, 1, 1, 2] if trips > 1 else [0, 0, 0, 1]) * (target != "another tensor")
+    assert torch.equal(out.cpu(), expected.float()[:, None].expand(4, 128))
+
+
+def test_a_pipeline_starts_no_load_before_the_programs_own_barrier(backend):
+    @T.prim_func
+    def program(x: T.Tensor((4, 512)), out: T.Tensor((4, 512))):
+        with T.Kernel(1):
+            tile = T.alloc_shared((512,), T.float32)
+            for k, i in T.Parallel(4, 512):
+                x[3 - k, 511 - i] = i
+            for k in T.Pipelined(4, num_stages=2):
+                T.sync_threads()
+                T.copy(x[k, :], tile)
+                T.sync_threads()
+                T.copy(tile, out[k, :])
+
+    kernel = backend.compile(program, out_idx=-1, pass_configs={"tl.disable_thread_storage_sync": True})
+    found = kernel(torch.zeros(4, 512, device=backend.device)).cpu()
+    assert torch.equal(found, torch.arange(512.0).flip(0).expand(4, 512))
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_load_passes_no_barrier_at_which_other_warps_report_a_flag(waits):
+    @T.prim_func
+    def program(flag: T.Tensor((1,), "int32"), x: T.Tensor((64,)), out: T.Tensor((64,))):
+        with T.Kernel(1, threads=64):
+            ones = T.alloc_shared((64,), T.float32)
+            if T.get_thread_binding() < 32:
+                T.fill(ones, 1)
+                if waits and T.get_thread_binding() == 0:
+                    while T.atomic_load(flag[0], memory_order="acquire") == 0:
+                        pass
+            if T.get_thread_binding() >= 32:
+                for i in T.Parallel(64):
+                    out[i] = x[i] + ones[i]
+
+    assert "side by side" in str(zellige.compile(program).explain(target="cuda:sm_90a"))
+    assert ("(x + " in source(program).rpartition("barrier.sync")[2]) == waits
+
+
 @pytest.mark.parametrize("way", ["sliced", "tensor changes", "tile changes"])
 def test_slices_of_a_loaded_tile_are_read_from_its_tensor(backend, way):
     @T.prim_func

@@ -82,10 +82,6 @@ def _bind_blocks(s: Lowering) -> Block:
     return Call("await_earlier_kernels"), *body
 
 
-def _hoist_loads(s: Lowering) -> Block:
-    return hoisting.hoist_loads(s.current, s.written, s.assumptions)
-
-
 def _waits_first(s: Lowering) -> bool:
     return "early_launch" in s.target.features and walk.is_call(s.body[0], "await_earlier_kernels")
 
@@ -216,7 +212,7 @@ _PASSES = (
     _pass("fit_swizzles", lambda s: banks.fit_swizzles(s, s.everything), whole=True),
     _pass("load_ahead", ahead.load_ahead, _is_plain, after="insert_barriers"),
     _pass("flatten", lambda s: flatten.flatten(s, CudaMoves(s)), stage="thread"),
-    _pass("hoist_loads", _hoist_loads, _may_hoist),
+    _pass("hoist_loads", hoisting.hoist_loads, _may_hoist),
     _pass("join_crews", joining.join_crews, _has_crews, after="flatten", whole=True),
     _pass("bind_blocks", _bind_blocks, _is_plain, after="choose_grid"),
     _pass("mark_streams", early_start.mark_streams, lambda s: "streamed" in s.kernel.hints, after="flatten"),

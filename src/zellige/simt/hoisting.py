@@ -3,39 +3,29 @@
 ptxas moves no load past a barrier, a branch or a store, and a short kernel would wait once for each.
 """
 
+import itertools
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 from zellige import ir
 from zellige.ir import Block, Buffer, Call, Const, For, If, Let, Stmt, Store, arith, build, walk
 from zellige.simt.addresses import WORD_BITS, register_array
-from zellige.simt.assumptions import Assumptions
+from zellige.simt.lookahead import may_leave, may_pass
 from zellige.simt.runs import plain_load
+from zellige.simt.state import State
 
 _MOST_REGISTERS = 16
 _COST_IF_CACHED = 4
 """What every block reads is soon in a cache, and worth fewer registers."""
-_PASSED = "barrier", "shuffle", "warp_reduce", "move", "cp_async", "async_commit", "async_wait"
 
 
-def hoist_loads(kernel: ir.Kernel, written: Sequence[Buffer], assumptions: Assumptions) -> Block:
-    """Takes and gives flat thread IR. `written` are the buffers that any of the block's threads write."""
-    result, stretch = list[Stmt](), list[Stmt]()
-
-    def hoisted() -> Sequence[Stmt]:
-        return _loads_first(stretch, result, kernel.blocks, written, assumptions)
-
-    for position, stmt in enumerate(kernel.body):
-        calls = {inner.op for inner in walk.statements((stmt,)) if isinstance(inner, Call)}
-        if walk.holds((stmt,), ir.While) or calls.difference(_PASSED, ["assert"]):
-            # It may wait for another block, and any later barrier may tell the other threads so.
-            return *result, *hoisted(), *kernel.body[position:]
-        if walk.escaping_jumps(stmt) or "assert" in calls:
-            result, stretch = [*result, *hoisted(), stmt], []
-        else:
-            stretch.append(stmt)
-    return *result, *hoisted()
+def hoist_loads(s: State) -> Block:
+    """Takes and gives flat thread IR. Loads gather anew after each statement that may end a thread."""
+    result: Block = ()
+    for may_end, run in itertools.groupby(s.body, may_leave):
+        stretch = tuple(run)
+        result += stretch if may_end else _loads_first(s, stretch, result)
+    return result
 
 
 def fetched_registers(stmt: Stmt) -> float:
@@ -69,31 +59,26 @@ def _with_loads_apart(loop: For) -> Block | None:
     return None
 
 
-def _loads_first(
-    stretch: Sequence[Stmt],
-    earlier: Sequence[Stmt],
-    blocks: Sequence[ir.Var],
-    written: Sequence[Buffer],
-    assumptions: Assumptions,
-) -> Sequence[Stmt]:
+def _loads_first(s: State, stretch: Block, earlier: Block) -> Block:
     whole = walk.rewrite_statements(stretch, walk.only(For, _with_loads_apart))
     # Registers that are only ever cleared stay where they are.
-    targets = walk.written_roots(s for s in walk.statements(whole) if 0 < fetched_registers(s) < math.inf)
-    passed, changed, unknown, spent = set[Buffer](), list[Buffer](), set[ir.Var](), list[float]()
-    before = walk.roots(walk.writes(earlier))  # The barrier that orders those may lie in this stretch.
+    targets = walk.written_roots(x for x in walk.statements(whole) if 0 < fetched_registers(x) < math.inf)
+    passed, touched, unknown, spent = list[Stmt](), set[Buffer](), set[ir.Var](), list[float]()
 
     def can_pass(stmt: Stmt) -> bool:
-        if walk.written_roots((stmt,)) - (targets - passed) or unknown.intersection(walk.free_vars((stmt,))):
+        if walk.written_roots((stmt,)) - (targets - touched) or unknown.intersection(walk.free_vars((stmt,))):
             return False
-        return all(assumptions.is_constant(x.buffer, (*before, *changed)) for x in walk.reads((stmt,)))
+        return all(may_pass(s, source, tuple(passed), earlier) for source in walk.roots(walk.reads((stmt,))))
 
     def split(block: Block) -> tuple[Block, Block]:
         early, late = list[Stmt](), list[Stmt]()
         for stmt in block:
             is_known = not any(expr.buffers or unknown & expr.vars for expr in walk.exprs_of(stmt))
-            has_waited = any(root in targets or root.scope == "global" for root in (*passed, *changed))
+            has_waited = any(root in targets or root.scope == "global" for root in touched)
+            has_waited |= any(walk.is_call(other, "barrier") for other in passed)
             if (cost := fetched_registers(stmt)) < math.inf:
-                cost *= has_waited * (1 if set(blocks) & set(walk.free_vars((stmt,))) else _COST_IF_CACHED)
+                is_own = set(s.kernel.blocks) & set(walk.free_vars((stmt,)))
+                cost *= has_waited * (1 if is_own else _COST_IF_CACHED)
             if sum(spent) + cost <= _MOST_REGISTERS and can_pass(stmt):
                 early.append(stmt)
                 spent.append(cost)
@@ -105,11 +90,9 @@ def _loads_first(
                     half.append(If(stmt.condition, *arms, span=stmt.span))
             else:
                 late.append(stmt)
-                passed.update(walk.root_uses((stmt,)))
+                passed.append(stmt)
+                touched.update(walk.root_uses((stmt,)))
                 unknown.update(walk.bound_vars(stmt))
-                # The others at a barrier of some of the threads run other code.
-                is_met = any("count" in barrier.attrs for barrier in walk.calls((stmt,), "barrier"))
-                changed.extend(written if is_met else walk.roots(walk.writes((stmt,))))
         return tuple(early), tuple(late)
 
     early, late = split(whole)

@@ -6,49 +6,87 @@
 Loads by the read-only path could pass them, but are undefined while an earlier kernel may still write.
 """
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from zellige.ir import Block, Call, Const, Expr, For, If, Load, Stmt, While, arith, blocks, build, walk
+from zellige.ir import (
+    Block,
+    Buffer,
+    Call,
+    Const,
+    Expr,
+    For,
+    If,
+    Load,
+    Stmt,
+    While,
+    arith,
+    blocks,
+    build,
+    walk,
+)
 from zellige.ir.addresses import ADDRESS_SPACE
-from zellige.simt.assumptions import Assumptions
+from zellige.ir.walk import Access
 from zellige.simt.footprints import Footprint, Interval
 from zellige.simt.loops import Share
+from zellige.simt.state import State
 
 _MOST_TRIPS_AHEAD = 32
+_WITHIN_THE_BLOCK = {"barrier", "shuffle", "warp_reduce", "move", "cp_async", "async_commit", "async_wait"}
 
 
-def can_read_ahead(element: Load | walk.Access, reader: Stmt, loop: For, assumptions: Assumptions) -> bool:
-    """Whether nothing in the loop changes an element before its statement `reader` reads it."""
+def may_leave(stmt: Stmt) -> bool:
+    return bool(walk.escaping_jumps(stmt) or walk.calls((stmt,), "assert"))
 
-    def reach(access: Load | walk.Access) -> Footprint:
+
+def _may_await_others(stmt: Stmt) -> bool:
+    """Whether other blocks, or other kernels, may be known to have written once it has run."""
+    if not isinstance(stmt, Call):
+        return isinstance(stmt, While)
+    if stmt.op == "atomic":
+        return bool(stmt.results or stmt.attrs.get("ordered"))
+    return stmt.op not in (*_WITHIN_THE_BLOCK, "assume", "assert") and walk.spec(stmt).level != "tile"
+
+
+def may_pass(s: State, source: Buffer, passed: Block, earlier: Block, apart: Collection[Access] = ()) -> bool:
+    """Whether a load from `source` may start before the statements `passed`, whose writes `apart` miss it.
+
+    A barrier among them shows the load what other threads did before it. That is in `earlier`,
+    unless they run other code.
+    """
+    barriers = walk.calls(passed, "barrier")
+    are_elsewhere = s.whole is not s or any("count" in barrier.attrs for barrier in barriers)
+    shown = () if not barriers else s.whole.kernel.body if are_elsewhere else earlier
+    if any(map(may_leave, passed)) or any(map(_may_await_others, walk.statements((*passed, *shown)))):
+        return False
+    writes = *walk.writes(shown), *(write for write in walk.writes(passed) if write not in apart)
+    return s.assumptions.is_constant(source, walk.roots(writes))
+
+
+def can_read_ahead(s: State, element: Load | Access, reader: Stmt, loop: For) -> bool:
+    """Whether the loop's statement `reader` may load an element any number of trips ahead."""
+
+    def reach(access: Load | Access) -> Footprint:
         box = (Interval(index, 0, 0).loosened(lambda atom: atom is not loop.var) for index in access.indices)
         return Footprint(access.buffer, False, tuple(box))
 
-    everything, root = list(walk.statements(loop.body)), element.buffer.root
-    ops = {s.op for s in everything if isinstance(s, Call) and walk.spec(s).level != "tile"}
-    if ops - {"barrier", "shuffle", "assume"} or walk.holds(loop.body, While):
-        return False  # It may wait for another block's writes.
-    writes, earlier = walk.writes(loop.body), everything[: everything.index(reader)]
-    own = [write for write in writes if write.buffer.root is root]
-    if any(
-        w.extents or w.stmt in earlier or not reach(w).trips_ago(loop.var).is_apart_from(reach(element))
-        for w in own
-    ):
-        return False
-    return assumptions.is_constant(root, [other for other in walk.roots(writes) if other is not root])
+    own = [w for w in walk.writes(loop.body) if w.buffer is element.buffer and not w.extents]
+    earlier = set(itertools.takewhile(lambda stmt: stmt is not reader, walk.statements(loop.body)))
+    past = (w for w in own if w.stmt not in earlier)
+    apart = [w for w in past if reach(w).trips_ago(loop.var).is_apart_from(reach(element))]
+    return may_pass(s, element.buffer, loop.body, s.body, apart)
 
 
-def load_ahead(block: Block, most_bits: int, assumptions: Assumptions) -> Block:
+def load_ahead(s: State, most_bits: int) -> Block:
     def rule(loop: For) -> Block | None:
         is_fixed = loop.kind in ("serial", "unroll") and isinstance(loop.extent, Const)
-        is_straight = is_fixed and not any(map(walk.escaping_jumps, loop.body))
-        stores = is_straight and any(root.scope == "global" for root in walk.written_roots(loop.body))
-        is_wanted = stores and not walk.calls(loop.body, "barrier")
-        return _in_batches(loop, most_bits, assumptions) if is_wanted else None
+        stores = is_fixed and any(root.scope == "global" for root in walk.written_roots(loop.body))
+        is_wanted = stores and not walk.calls(loop.body, "barrier", "async_wait")
+        return _in_batches(s, loop, most_bits) if is_wanted else None
 
-    return walk.rewrite_outside_parallel(block, walk.only(For, rule))
+    return walk.rewrite_outside_parallel(s.body, walk.only(For, rule))
 
 
 def _vector_loops(block: Block, test: Expr = build.TRUE) -> Iterator[tuple[For | Share, Expr]]:
@@ -60,7 +98,7 @@ def _vector_loops(block: Block, test: Expr = build.TRUE) -> Iterator[tuple[For |
             yield stmt, test
 
 
-def _in_batches(loop: For, most_bits: int, assumptions: Assumptions) -> Block | None:
+def _in_batches(s: State, loop: For, most_bits: int) -> Block | None:
     found: list[tuple[For | Share, Expr, Load, list[Stmt]]] = []
     for inner, test in _vector_loops(loop.body):
         late = walk.all_bound_vars(loop.body).difference(walk.bound_vars(inner))
@@ -69,7 +107,7 @@ def _in_batches(loop: For, most_bits: int, assumptions: Assumptions) -> Block | 
             readers = [stmt for stmt in inner.body if load in walk.certain_loads(stmt)]
             is_plain = late.isdisjoint(load.vars | test.vars) and not walk.loads(*load.indices)
             if is_plain and loop.var in load.vars and load.buffer.root not in barred:
-                found += [(inner, test, load, readers)] * can_read_ahead(load, readers[-1], loop, assumptions)
+                found += [(inner, test, load, readers)] * can_read_ahead(s, load, readers[-1], loop)
     shapes = [[var.hi + 1 for var in walk.bound_vars(inner)] for inner, *_ in found]
     bits = sum(each[2].dtype.bits * math.prod(shape) for each, shape in zip(found, shapes, strict=True))
     fitting = range(2, min(most_bits // bits, _MOST_TRIPS_AHEAD) + 1) if bits else ()

@@ -62,6 +62,11 @@ class State:
     def current(self) -> Kernel:
         return replace(self.kernel, body=self.body)
 
+    @property
+    def whole(self) -> State:
+        """The block's state, if this is that of only some of its warps."""
+        return self
+
     def note(self, text: str, span: Span | None = None) -> None:
         """Record a choice for `explain`, which reports each once and in order."""
         self.notes[text, span] = None

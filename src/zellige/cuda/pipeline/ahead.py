@@ -48,7 +48,7 @@ def load_ahead(s: Lowering) -> Block:
     free = min(occupancy.registers_at_launch(s.kernel.threads, _blocks_for_each(s)), _MOST_REGISTERS_FOR_DATA)
     free -= sum(b.size_bytes * 8 for b in walk.buffers(s.body) if not b.in_memory) // WORD_BITS
     registers = max(free * only_streams(s), _LEAST_REGISTERS_AHEAD)
-    return lookahead.load_ahead(s.body, registers * WORD_BITS, s.assumptions)
+    return lookahead.load_ahead(s, registers * WORD_BITS)
 
 
 def pipeline_plain_loops(s: Lowering) -> Block:

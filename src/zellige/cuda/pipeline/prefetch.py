@@ -43,7 +43,7 @@ def _pipeline(s: Lowering, loop: For, spare_bytes: int) -> Block | None:
     def is_early(stmt: Stmt) -> bool:
         """Whether the statement gives the same, however many trips ahead it runs."""
         reads = (a for a in walk.reads((stmt,)) if a.buffer.scope != "local" or a.buffer.root in changed)
-        constant = (s.is_constant(a.buffer) or can_read_ahead(a, a.stmt, loop, s.assumptions) for a in reads)
+        constant = (s.is_constant(a.buffer) or can_read_ahead(s, a, a.stmt, loop) for a in reads)
         return late.isdisjoint(walk.free_vars((stmt,))) and all(constant)
 
     for position, stmt in enumerate(loop.body):

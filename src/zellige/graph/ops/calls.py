@@ -44,14 +44,14 @@ def _declared(annotation: Any) -> list[StructInfo]:
     return [] if annotation is None else [annotation]
 
 
-def _destination_passing(name: str, func: Any, args: Any, result: Any, *extra: Expr) -> Call:
+def _filling_call(name: str, func: Any, args: Any, result: Any, sizes: Any = None, **attrs: Any) -> Call:
     if result is None:
         raise GraphTypeError(f"R.{name} needs the type of its result")
     inputs = as_expr(args)
     if not isinstance(inputs, Tuple):
         inputs = Tuple(inputs if isinstance(inputs.struct_info, TupleStructInfo) else [inputs])
-    operands = (_callee(func), inputs, *extra)
-    return Call(Op.get(f"relax.{name}"), operands, None, [declared_type(_declared(result))])
+    operands = _callee(func), inputs, *(() if sizes is None else [rules.as_shape(sizes)])
+    return Call(Op.get(f"relax.{name}"), operands, attrs, [declared_type(_declared(result))])
 
 
 def _allocating(func: StructInfo, args: StructInfo, *sizes: StructInfo, declared: Any) -> StructInfo:
@@ -128,8 +128,7 @@ def call_tir(
 
     `gvar` is a `T.prim_func`, or names one in the module. A list of result types gives a tuple.
     """
-    extra = () if tir_vars is None else (rules.as_shape(tir_vars),)
-    return _destination_passing("call_tir", gvar, args, out_sinfo or out_ty, *extra)
+    return _filling_call("call_tir", gvar, args, out_sinfo or out_ty, tir_vars)
 
 
 def _partly_in_place(
@@ -159,9 +158,8 @@ def call_tir_inplace(
 
     The argument's value stays as it was: the kernel gets a copy wherever that could be noticed.
     """
-    plain = call_tir(gvar, args, out_sinfo or out_ty, tir_vars)
     attrs = {"inplace_indices": rules.integers(inplace_indices)}
-    return Call(Op.get("relax.call_tir_inplace"), plain.args, attrs, plain.sinfo_args)
+    return _filling_call("call_tir_inplace", gvar, args, out_sinfo or out_ty, tir_vars, **attrs)
 
 
 def _run_filling(host: Any, call: Call, environment: Any, function: Any, inputs: Any) -> Any:
@@ -171,7 +169,7 @@ def _run_filling(host: Any, call: Call, environment: Any, function: Any, inputs:
 @operator("call_dps_packed", _allocating, run=_run_filling, fills_results=True)
 def call_dps_packed(func: Any, args: Any, out_sinfo: Any = None, *, out_ty: Any = None) -> Call:
     """Call a registered function with `args` and then the results, which it fills."""
-    return _destination_passing("call_dps_packed", func, args, out_sinfo or out_ty)
+    return _filling_call("call_dps_packed", func, args, out_sinfo or out_ty)
 
 
 def call_packed(func: Any, *args: Any, sinfo_args: Any = None, ty_args: Any = None) -> Call:

@@ -205,8 +205,7 @@ sigmoid = unary("sigmoid", numpy_sigmoid, lambda x: 1 / (1 + T.exp(-x)), is_cost
 
 
 def _where_type(condition: StructInfo, x1: StructInfo, x2: StructInfo) -> StructInfo:
-    a, b = tensor(x1), tensor(x2)
-    return _broadcast_all(rules.common_dtype(a, b), _truth(condition), a, b)
+    return _broadcast_all(rules.common_dtype(a := tensor(x1), b := tensor(x2)), _truth(condition), a, b)
 
 
 @_declare("where", _where_type, np.where, lambda *args: T.Select(*args), is_accurate=True)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,10 +14,11 @@ from zellige.graph.ops import rules
 from zellige.graph.ops.deferred import T, t
 from zellige.graph.ops.elementwise import numpy_erf, numpy_sigmoid, unary
 from zellige.graph.ops.reductions import mean_of, numpy_max, numpy_mean, numpy_sum, reduce, wide
-from zellige.graph.ops.registry import call, offer_in, operator, typed
+from zellige.graph.ops.registry import call, offer_in, operator, typed, with_attrs
 
 _SMALL_EPSILON, _MOST_FLOAT16 = 1e-6, 65504
-_smooth = functools.partial(unary, is_costly=True, is_accurate=True)
+_smooth = partial(unary, is_costly=True, is_accurate=True)
+_spell = rules.spell_axes(is_ordered=True)
 
 
 def _like(x: Any, number: float) -> Any:
@@ -54,7 +55,7 @@ def _softmax_type(data: rules.Value, axis: int = -1, *, in_float16: bool = False
     return data
 
 
-def numpy_log_softmax(x: np.ndarray, axis: int) -> np.ndarray:
+def _numpy_log_softmax(x: np.ndarray, axis: int) -> np.ndarray:
     shifted = x - numpy_max(x, axis, True)
     return shifted - np.log(numpy_sum(np.exp(shifted), axis, True))
 
@@ -67,32 +68,32 @@ def softmax_of(x: t.Tensor, axis: int, is_log: bool = False) -> t.Tensor:
 
 def _numpy_softmax(x: np.ndarray, axis: int, in_float16: bool = False) -> np.ndarray:
     if not in_float16:
-        return np.exp(numpy_log_softmax(x, axis))
+        return np.exp(_numpy_log_softmax(x, axis))
     weights = np.exp((x - numpy_max(x, axis, True)).astype(np.float16))
     total = numpy_sum(weights, axis, True)
     return weights / np.where(total < _MOST_FLOAT16, total.astype(np.float16), total)
 
 
-def _lower_softmax(call: Call, x: t.Tensor) -> t.Tensor:
-    if not call.attrs.get("in_float16"):
-        return softmax_of(x, call.attrs.axis, call.op.name.endswith("log_softmax"))
+def _lower_softmax(x: t.Tensor, axis: int, in_float16: bool = False) -> t.Tensor:
+    if not in_float16:
+        return softmax_of(x, axis)
 
     def rounded(y: t.Tensor) -> t.Tensor:
         return wide(t.cast(y, "float16"))
 
-    shifted = rounded(wide(x) - reduce("max", wide(x), [call.attrs.axis]))
-    total = reduce("sum", weights := rounded(t.apply("exp", shifted)), [call.attrs.axis])
+    shifted = rounded(wide(x) - reduce("max", wide(x), [axis]))
+    total = reduce("sum", weights := rounded(t.apply("exp", shifted)), [axis])
     fits = t.apply("less", total, _MOST_FLOAT16, dtype="bool")
     return weights / t.apply("where", fits, rounded(total), total)
 
 
-@operator("nn.softmax", _softmax_type, _numpy_softmax, _lower_softmax, spell_out=rules.spell_axes())
+@operator("nn.softmax", _softmax_type, _numpy_softmax, with_attrs(_lower_softmax), spell_out=_spell)
 def softmax(data: Any, axis: int = -1, *, in_float16: bool = False) -> Call:
     """With `in_float16` the steps are rounded to that, as ONNX defines them for such data."""
     return call("nn.softmax", data, axis=rules.integer(axis), **{"in_float16": True} if in_float16 else {})
 
 
-@typed("nn.log_softmax", numpy_log_softmax, _lower_softmax, spell_out=rules.spell_axes())
+@typed("nn.log_softmax", _numpy_log_softmax, with_attrs(partial(softmax_of, is_log=True)), spell_out=_spell)
 def log_softmax(data: rules.Value, axis: int = -1) -> Any:
     return _softmax_type(data, axis)
 
@@ -120,15 +121,12 @@ def _along(weight: t.Tensor, axes: Sequence[int], like: t.Tensor) -> t.Tensor:
     return wide(t.affine(weight, like.shape, [(0, {axis: 1}) for axis in rules.axes_of(axes, like.rank)]))
 
 
-def _normalised(x: t.Tensor, axes: Sequence[int], epsilon: float) -> t.Tensor:
-    return x * t.apply("rsqrt", mean_of(t.apply("square", x), axes) + epsilon)
+def _normalised(x: t.Tensor, weight: t.Tensor | None, axes: Sequence[int], epsilon: float) -> t.Tensor:
+    y = (x := wide(x)) * t.apply("rsqrt", mean_of(t.apply("square", x), axes) + epsilon)
+    return y if weight is None else y * _along(weight, axes, x)
 
 
-def _lower_rms_norm(call: Call, x: t.Tensor, weight: t.Tensor) -> t.Tensor:
-    return _normalised(wide(x), **call.attrs) * _along(weight, call.attrs.axes, x)
-
-
-@typed("nn.rms_norm", _numpy_rms_norm, _lower_rms_norm, spell_out=rules.spell_axes(is_ordered=True))
+@typed("nn.rms_norm", _numpy_rms_norm, with_attrs(_normalised), spell_out=_spell)
 def rms_norm(data: rules.Floats, weight: rules.Tensor, axes: rules.Axes = -1, epsilon: float = 1e-5) -> Any:
     return _norm_type(data, axes, weight)
 
@@ -145,12 +143,11 @@ def _lower_layer_norm(call: Call, x: t.Tensor, gamma: t.Tensor, beta: t.Tensor) 
     y = (y := wide(x)) - mean_of(y, axes)
     if y.dtype == x.dtype or epsilon < _SMALL_EPSILON:
         y -= mean_of(y, axes)  # This takes out the mean's rounding, which a small variance would magnify.
-    y = _normalised(y, axes, epsilon)
-    y = y * _along(gamma, axes, x) if call.attrs.scale else y
+    y = _normalised(y, gamma if call.attrs.scale else None, axes, epsilon)
     return y + _along(beta, axes, x) if call.attrs.center else y
 
 
-@typed("nn.layer_norm", _numpy_layer_norm, _lower_layer_norm, spell_out=rules.spell_axes(is_ordered=True))
+@typed("nn.layer_norm", _numpy_layer_norm, _lower_layer_norm, spell_out=_spell)
 def layer_norm(
     data: rules.Floats,
     gamma: rules.Tensor,

@@ -129,9 +129,7 @@ variance = _reduction("variance", rules.floating, _numpy_variance, _variance_of)
 
 
 def _lower_argmax(call: Call, x: t.Tensor) -> t.Tensor:
-    if (axis := call.attrs.axis) is None:
-        x, axis = t.reshape(x, [x.size]), 0
-    axis %= x.rank
+    x, axis = (t.reshape(x, [x.size]), 0) if call.attrs.axis is None else (x, call.attrs.axis % x.rank)
     is_best = t.apply("is_peak", x, reduce("max", x, [axis]), dtype="bool")
     position = t.Position((), x.shape, "int64", tuple(int(a == axis) for a in range(x.rank)), 0)
     return reduce("min", t.apply("where", is_best, position, dtypes.int64.highest), [axis])

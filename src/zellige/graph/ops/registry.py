@@ -95,6 +95,11 @@ def typed(name: str, reference: Any = None, lower: Any = None, spell: Any = dict
     return declare
 
 
+def with_attrs(lower: Callable[..., Any]) -> Callable[..., Any]:
+    """An `Op.lower` from a function that, like a reference, takes the operands and then the attributes."""
+    return lambda call, *operands: lower(*operands, **call.attrs)
+
+
 def offer(name: str, member: Any) -> None:
     """Make `member` reachable as `R.<name>`, also from script text."""
     prefix, _, short = name.rpartition(".")

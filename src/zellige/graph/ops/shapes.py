@@ -11,7 +11,7 @@ from zellige.graph import dims, types
 from zellige.graph.nodes import Call, ShapeExpr, known_type
 from zellige.graph.ops import rules
 from zellige.graph.ops.deferred import t
-from zellige.graph.ops.registry import call, operator, typed
+from zellige.graph.ops.registry import call, operator, typed, with_attrs
 from zellige.graph.ops.rules import Mismatch, demand, shaped, spell_axes
 from zellige.graph.types import StructInfo
 
@@ -116,11 +116,7 @@ def repeated(x: t.Tensor, repeats: int, axis: int | None) -> t.Tensor:
     return t.reshape(spread, (*head[:-1], head[-1] * repeats, *tail))
 
 
-def _lower_repeat(call: Call, x: t.Tensor) -> t.Tensor:
-    return repeated(x, **call.attrs)
-
-
-@typed("repeat", np.repeat, _lower_repeat, spell_out=spell_axes(rules.only_axis), is_exact=True)
+@typed("repeat", np.repeat, with_attrs(repeated), spell_out=spell_axes(rules.only_axis), is_exact=True)
 def repeat(data: rules.Tensor, repeats: int, axis: int | None = None) -> StructInfo:
     demand(repeats >= 0, "repeats cannot be negative")
     if data.dims is None:

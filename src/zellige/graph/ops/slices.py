@@ -15,11 +15,12 @@ from zellige.graph.errors import GraphTypeError
 from zellige.graph.nodes import Call, Expr, PrimValue, Tuple, const
 from zellige.graph.ops import checks, rules, shapes
 from zellige.graph.ops.deferred import indices, t
-from zellige.graph.ops.registry import call, operator, typed
+from zellige.graph.ops.registry import call, operator, typed, with_attrs
 from zellige.graph.ops.rules import Mismatch, demand, shaped, spell_axes, tensor
 from zellige.graph.types import Dims, StructInfo, TupleStructInfo
 
 _MOST_SECTIONS = 65536
+_spell_result = spell_axes(of_result=True)
 
 
 def _concat_type(tensors: StructInfo, axis: int = 0) -> StructInfo:
@@ -52,13 +53,7 @@ def joined(parts: Sequence[t.Tensor], axis: int) -> t.Tensor:
     return t.apply("choose", t.before(sides[0].shape, {axis: 1}, cut), *sides)
 
 
-def _lower_concat(call: Call, parts: Sequence[t.Tensor]) -> t.Tensor:
-    return joined(parts, call.attrs.axis)
-
-
-@operator(
-    "concat", _concat_type, np.concatenate, _lower_concat, spell_out=spell_axes(of_result=True), is_exact=True
-)
+@operator("concat", _concat_type, np.concatenate, with_attrs(joined), spell_out=_spell_result, is_exact=True)
 def concat(tensors: Any, axis: int | None = 0) -> Call:
     if axis is None:
         tensors, axis = [shapes.flatten(x) for x in tensors], 0
@@ -98,10 +93,9 @@ def _numpy_split(x: np.ndarray, indices_or_sections: Any, axis: int) -> Any:
     return pieces if pieces[1:] else x
 
 
-def _lower_split(call: Call, x: t.Tensor) -> Any:
-    axis = call.attrs.axis % x.rank
-    parts = _split_bounds(call.attrs.indices_or_sections, x.shape[axis])
-    windows = tuple(t.window(x, {axis: (first, length, 1)}) for first, length in parts)
+def _lower_split(x: t.Tensor, indices_or_sections: Any, axis: int) -> Any:
+    parts = _split_bounds(indices_or_sections, x.shape[axis])
+    windows = tuple(t.window(x, {axis % x.rank: (first, length, 1)}) for first, length in parts)
     return windows if windows[1:] else x
 
 
@@ -110,7 +104,7 @@ def _sections(given: Any) -> Any:
     return tuple(map(dims.as_dim, given)) if is_listed else rules.integer(given)
 
 
-@typed("split", _numpy_split, _lower_split, spell_out=spell_axes(), is_exact=True)
+@typed("split", _numpy_split, with_attrs(_lower_split), spell_out=spell_axes(), is_exact=True)
 def split(x: rules.Tensor, indices_or_sections: Annotated[Any, rules.Form(_sections)], axis: int = 0) -> Any:
     count = indices_or_sections if isinstance(indices_or_sections, int) else len(indices_or_sections) + 1
     demand(0 < count <= _MOST_SECTIONS, f"a split has from 1 to {_MOST_SECTIONS} parts")

@@ -6,7 +6,6 @@ from zellige import dtypes
 from zellige.errors import UnsupportedError
 from zellige.graph import dims, types
 from zellige.graph.lowering import tensors as t
-from zellige.graph.lowering.tensors import Tensor
 from zellige.graph.nodes import Call, Constant, Function, PrimValue, ShapeExpr, Tuple, TupleGetItem, Var
 from zellige.graph.ops.registry import op_name
 
@@ -16,7 +15,7 @@ def _check_dtype(dtype: str, call: Any) -> None:
         raise UnsupportedError(f"a graph with {dtype} tensors cannot be built", getattr(call, "span", None))
 
 
-def _label(tensor: Tensor, var: Var) -> None:
+def _label(tensor: t.Tensor, var: Var) -> None:
     stack = [tensor]
     while stack:
         if (each := stack.pop()).origin is None:
@@ -63,7 +62,7 @@ def lower_sequence(sequence: Any, operands: Any, given: Any) -> Any:
     return _convert(sequence.body, values)
 
 
-def decompose(function: Function, packs_weights: bool) -> tuple[list[Tensor], list[Tensor]]:
+def decompose(function: Function, packs_weights: bool) -> tuple[list[t.Tensor], list[t.Tensor]]:
     """The results and the checks of a function from tensors to a tuple of tensors of known shapes."""
     checks = []
     values: dict[Any, Any] = {}
@@ -79,7 +78,7 @@ def decompose(function: Function, packs_weights: bool) -> tuple[list[Tensor], li
         values[binding.var] = found = _convert(binding.value, values)
         is_check = isinstance(binding.value, Call) and binding.value.op.is_check
         for each in found if isinstance(found, tuple) else [found]:
-            if isinstance(each, Tensor):
+            if isinstance(each, t.Tensor):
                 _label(each, binding.var)
                 if is_check and isinstance(t.storage_of(each), t.Check):
                     checks.append(each)

@@ -17,14 +17,11 @@ import torch
 from zellige import dtypes
 from zellige.entry import targets
 from zellige.errors import ArgumentError
-from zellige.graph import dims, nodes, stock, types, walk
-from zellige.graph.analysis import check_well_formed
-from zellige.graph.arrays import as_torch, is_array
+from zellige.graph import analysis, arrays, dims, nodes, stock, types, walk
 from zellige.graph.control import Environment, Interpreter
 from zellige.graph.dims import Symbol
 from zellige.graph.errors import GraphError
-from zellige.graph.lowering import arguments, specialise
-from zellige.graph.lowering.folding import fold_constants
+from zellige.graph.lowering import arguments, folding, specialise
 from zellige.graph.lowering.launches import Condition, Launches, Routine, equal, remember
 from zellige.graph.lowering.plan import Placement, Plan
 from zellige.graph.module import IRModule, as_module, entry_of
@@ -42,12 +39,12 @@ def _signature(value: Any) -> Any:
     """All that the types of values depend on."""
     if type(value) is tuple or type(value) is list:
         return tuple([(x.shape, x.dtype) if type(x) is torch.Tensor else _signature(x) for x in value])
-    return (value.shape, value.dtype) if is_array(value) else (type(value), value)
+    return (value.shape, value.dtype) if arrays.is_array(value) else (type(value), value)
 
 
 def _arrays_in(values: Sequence[Any]) -> Iterator[Any]:
     for value in values:
-        if type(value) is torch.Tensor or is_array(value):
+        if type(value) is torch.Tensor or arrays.is_array(value):
             yield value
         elif type(value) is tuple or type(value) is list:
             yield from _arrays_in(value)
@@ -123,13 +120,13 @@ class Segment:
 
     def _version(self, inputs: dict[Var, Any], symbols: dict[Symbol, Any], is_cpu: bool) -> Version:
         source = specialise.specialise(self.owner.module, self.bindings, inputs, symbols, self.outputs)
-        function = fold_constants(source.function)
+        function = folding.fold_constants(source.function)
         if (rewritten := self.owner.rules(function)) is not function:
             if not isinstance(rewritten, Function):
                 found = type(rewritten).__name__
                 raise GraphError(f"`rules` must map a function to a function, not to {found}")
             again = specialise.specialise_again(self.owner.module, rewritten)
-            function = fold_constants(again.function)
+            function = folding.fold_constants(again.function)
             source = source._replace(assumed=[*source.assumed, *again.assumed])
         extents = {d for binding in source.function.body.bindings for d in binding.var.struct_info.each_dim()}
         doubtful = [d for d in extents if not isinstance(d, int | Symbol)]
@@ -174,7 +171,7 @@ class _Runner(Interpreter):
         self._entries: dict[Any, Environment] = {}
 
     def adopt(self, array: Any) -> torch.Tensor:
-        return as_torch(array).to(self.placement.device).contiguous()
+        return arrays.as_torch(array).to(self.placement.device).contiguous()
 
     def allocate(self, shape: tuple[int, ...], dtype: str) -> torch.Tensor:
         return torch.empty(shape, dtype=dtypes.parse(dtype).as_torch(), device=self.placement.device)
@@ -217,7 +214,7 @@ class Executable:
     """
 
     def __init__(self, module: IRModule, target: object, rules: Rules, cuda_graphs: bool) -> None:
-        check_well_formed(module := module.map_functions(normalised))
+        analysis.check_well_formed(module := module.map_functions(normalised))
         self.module, self.rules, self.cuda_graphs = module, rules, cuda_graphs
         self.bodies: dict[SeqExpr, tuple[Sequence[Segment | Binding], Expr]] = {}
         """The steps and the result of each."""

@@ -4,7 +4,6 @@ from zellige import dtypes
 from zellige.graph import dims
 from zellige.graph.dims import Dim
 from zellige.graph.lowering import tensors as t
-from zellige.graph.lowering.tensors import Tensor
 
 Range = tuple[Dim, Dim]
 
@@ -38,7 +37,7 @@ def _computed_range(name: str, ranges: list[Range]) -> Range | None:
     return None
 
 
-def _range(x: Tensor, depth: int = 0) -> Range:
+def _range(x: t.Tensor, depth: int = 0) -> Range:
     """The least and the greatest that an element can be, or worse."""
     dtype, found = dtypes.parse(x.dtype), None
     whole = (-(2**64), 2**64) if dtype.is_float else (int(dtype.lowest), int(dtype.highest))
@@ -69,7 +68,7 @@ def _range(x: Tensor, depth: int = 0) -> Range:
     return found if found and fits else whole
 
 
-def checked(indices: Tensor, length: Dim, from_end: bool, message: str) -> Tensor:
+def checked(indices: t.Tensor, length: Dim, from_end: bool, message: str) -> t.Tensor:
     """`indices` as positions from the start of an axis of `length`. One outside it stops the program."""
     low, high = _range(indices)
     if _is_at_most(0, low) and _is_at_most(high, length - 1):
@@ -80,7 +79,7 @@ def checked(indices: Tensor, length: Dim, from_end: bool, message: str) -> Tenso
     return t.Check([indices], indices.shape, "int64", length, from_end, message)
 
 
-def taken(x: Tensor, indices: Tensor, axis: int, message: str) -> Tensor:
+def taken(x: t.Tensor, indices: t.Tensor, axis: int, message: str) -> t.Tensor:
     length, (low, high) = x.shape[axis], _range(indices)
     if not (_is_at_most(-length, low) and _is_at_most(high, length - 1)):
         indices = checked(indices, length, True, message)

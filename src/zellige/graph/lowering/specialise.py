@@ -5,10 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from zellige.errors import UnsupportedError
-from zellige.graph import dims, nodes, types, walk
-from zellige.graph.arrays import ShapeTuple, is_array
-from zellige.graph.builder import Blocks, Names
-from zellige.graph.control import type_of_value
+from zellige.graph import arrays, builder, control, dims, nodes, types, walk
 from zellige.graph.dims import Dim, Symbol
 from zellige.graph.errors import GraphTypeError
 from zellige.graph.module import IRModule
@@ -78,7 +75,7 @@ def _is_straight(function: nodes.Function, module: IRModule, callers: tuple[Any,
 @dataclass
 class _Copier:
     module: IRModule
-    scope: Blocks
+    scope: builder.Blocks
     values: dict[Any, Any]
     symbols: dict[Symbol, Dim]
 
@@ -150,8 +147,8 @@ def _stand_in(type_: Any, hint: str, params: list[nodes.Var], value: Any) -> nod
     if isinstance(type_, types.TupleStructInfo):
         pairs = zip(type_.fields, value or [None] * len(type_.fields), strict=True)
         return nodes.Tuple(_stand_in(field, hint, params, item) for field, item in pairs)
-    if value is not None and not is_array(value):
-        return nodes.ShapeExpr(value) if isinstance(value, ShapeTuple) else nodes.PrimValue(value)
+    if value is not None and not arrays.is_array(value):
+        return nodes.ShapeExpr(value) if isinstance(value, arrays.ShapeTuple) else nodes.PrimValue(value)
     if not _is_known(type_):
         raise NeedsSizes(hint)
     if isinstance(type_, types.TensorStructInfo):
@@ -178,9 +175,9 @@ def specialise(
 ) -> Specialised:
     """`inputs` has each variable's value, or None to go by its type. `symbols` may stand for themselves."""
     params: list[nodes.Var] = []
-    copier = _Copier(module, Blocks(Names()), {}, dict(symbols))
+    copier = _Copier(module, builder.Blocks(builder.Names()), {}, dict(symbols))
     for var, value in inputs.items():
-        type_ = var.struct_info if value is None else type_of_value(value)
+        type_ = var.struct_info if value is None else control.type_of_value(value)
         copier.values[var] = _stand_in(type_, var.name_hint, params, value)
     left_open = [symbol for symbol in symbols.values() if isinstance(symbol, Symbol)]
     try:

@@ -147,8 +147,9 @@ def _turned(items: Dims) -> Dims:
 
 
 def _is_transposition(x: Tensor) -> bool:
-    index, may_be = t.counters(x.shape), x.inputs and x.inputs[0].shape == _turned(x.shape)
-    return bool(may_be) and isinstance(x, t.Affine) and x.source_index(index) == _turned(index)
+    if not isinstance(x, t.Affine) or x.inputs[0].shape != _turned(x.shape):
+        return False
+    return x.source_index(index := t.counters(x.shape)) == _turned(index)
 
 
 def _costs(

@@ -15,7 +15,7 @@ from zellige.graph.nodes import Call, Expr, PrimValue
 from zellige.graph.ops import rules
 from zellige.graph.ops.registry import call, operator, typed
 
-_RELATIONS, _INTEGER = ("eq", "ne", "lt", "le", "gt", "ge"), types.PrimStructInfo("int64")
+_RELATIONS = "eq", "ne", "lt", "le", "gt", "ge"
 _effect = partial(operator, rule=lambda *values, format: types.VOID, defaults={"format": ""}, is_pure=False)
 
 
@@ -76,11 +76,16 @@ def _dtype_size(dtype: str, part: str) -> int:
     return bits if part == "bits" else lanes
 
 
+def _dtype_part_type(x: types.StructInfo, part: str) -> types.StructInfo:
+    rules.tensor(x)
+    return types.PrimStructInfo("int64")
+
+
 def _run_dtype_part(host: Any, call: Call, environment: Any, x: Any) -> int:
     return _dtype_size(dtypes.parse(x.dtype), call.attrs.part)
 
 
-@operator("inspect.dtype_part", lambda x, part: rules.tensor(x) and _INTEGER, run=_run_dtype_part)
+@operator("inspect.dtype_part", _dtype_part_type, run=_run_dtype_part)
 def dtype_part(x: Any, part: str) -> Expr:
     """`x.dtype.bits` or `x.dtype.lanes`: a number if the dtype is known, else a call."""
     dtype = getattr(x.struct_info, "dtype", "")

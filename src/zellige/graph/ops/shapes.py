@@ -128,7 +128,9 @@ def repeat(data: rules.Tensor, repeats: int, axis: int | None = None) -> StructI
 
 
 def _spell_view(given: dict[str, Any]) -> dict[str, Any]:
-    return given | {key: () if x is None else rules.as_shape(x) for key, x in given.items() if key == "shape"}
+    if "shape" in given:  # The defaults of the attributes pass through here too.
+        given["shape"] = () if given["shape"] is None else rules.as_shape(given["shape"])
+    return given
 
 
 @typed("memory.view", spell=_spell_view)

@@ -2,13 +2,14 @@
 
 from functools import partial
 
-import torch
 from harness import DEVICE, GPU, OURS, Case, Entry, Rules, randn, replayed
 
+import zellige
 from zellige.bench import rows
 from zellige.bench.comparison import check
 from zellige.kernels import attention
-from zellige.kernels._attention.programs import Form, compile_attention
+from zellige.kernels._attention import operators
+from zellige.kernels._calls import traced
 from zellige.templates import attention_schedules as schedules
 from zellige.templates.machines import machine_for
 
@@ -27,9 +28,12 @@ ON_CPU = [(1, 8, 8, 1024, 1024, 64, True), (1, 32, 8, 512, 512, 128, True), (1, 
 
 
 def with_tiles(tiles, batch, heads, key_heads, queries, keys, size, causal):
-    form = Form(torch.bfloat16, (heads, key_heads), (size, size), size**-0.5, causal)
-    kernel, out = compile_attention(tiles, form), randn(batch, heads, queries, size)
-    return lambda *qkv: kernel(*qkv, None, None, None, out, None, None) or out
+    out, k = randn(batch, heads, queries, size), randn(1, key_heads, 1, size)
+    program = traced(
+        operators.attention, out, k, k, None, None, (causal, None, None, None), False, schedule=tiles
+    )
+    kernel = zellige.compile(program)
+    return lambda *qkv: kernel(*qkv, out) or out
 
 
 def field_for(batch, heads, key_heads, queries, keys, size, causal):

@@ -8,6 +8,7 @@ from harness import DEVICE, GPU, OURS, Case, Entry, Rules, randn, replayed
 import zellige
 from zellige.bench.comparison import check
 from zellige.kernels import gemm
+from zellige.kernels._calls import traced
 from zellige.kernels._matmul import dense
 from zellige.templates import matmul_schedules as schedules
 from zellige.templates.machines import machine_for
@@ -37,11 +38,11 @@ def other_schedules(m, n, k, dtype, transpose_b):
     if m <= 4:
         sweep = schedules.gpu_sweep(machine, problem)
         field += [sweep._replace(cols=int(sweep.cols * factor)) for factor in (0.5, 1, 2)]
+    shapes = (m, k), (n, k) if transpose_b else (k, n), (m, n)
+    a, b, out = (torch.empty(shape, dtype=dtype, device="meta") for shape in shapes)
     for each in field:
-        kernel = zellige.compile(
-            dense.trace_gemm(each, dtype, n, k, b_layout=(2, transpose_b, True)), out_idx=-1
-        )
-        yield f"{OURS} {each}", lambda a, b, kernel=kernel: kernel(a, b, None)
+        program = traced(dense.gemm_into, a, b, None, out, None, transpose_b, schedule=each)
+        yield f"{OURS} {each}", zellige.compile(program, out_idx=-1)
 
 
 def entries(title, vary):

@@ -50,12 +50,12 @@ def linear_cross_entropy(tokens=8192, hidden=2048):
     def with_tiles(**fields):
         """Other tiles for the weight's gradient, in a program that has a cache of its own."""
         choose = _cross_entropy._tiles
-        program = _cross_entropy.program(_cross_entropy._chunk_program.__wrapped__)
+        program = _cross_entropy.Program(_cross_entropy._chunk_loss.__wrapped__)
 
         def tiles(machine, problem):
             return choose(machine, problem)._replace(**({} if problem.transpose_b else fields))
 
-        return mock.patch.multiple(_cross_entropy, _tiles=tiles, _chunk_program=program)(lambda: ours())
+        return mock.patch.multiple(_cross_entropy, _tiles=tiles, _chunk_loss=program)(lambda: ours())
 
     variants = {f"chunk_size={size}": partial(ours, chunk_size=size) for size in (1024, 4096)}
     for fields in ({"cols": 128}, {"cols": 256}, {"depth": 32}, {"rows": 192, "cols": 128, "threads": 384}):

@@ -2,13 +2,13 @@
 
 import pytest
 import torch
+from gemm_checks import traced_gemm
 from graph_programs import assert_close, function_of
 
 import zellige
 from zellige import export, graph, kernels
 from zellige.graph import R
 from zellige.graph.lowering import schedules
-from zellige.kernels._matmul.dense import trace_gemm
 from zellige.templates import attention_schedules, matmul_schedules
 
 LONG = 300_007
@@ -95,8 +95,8 @@ def test_a_long_sum_keeps_infinities():
 )
 def test_a_gpus_products_count_each_step_of_each_run_once(schedule, dtype):
     a, b = (torch.randint(-2, 3, (rows, 320)).to(dtype) for rows in (2, 8))
-    kernel = zellige.compile(trace_gemm(schedule, dtype, 8, 320), target="simulator")
-    kernel(a, b, None, out := torch.empty(2, 8, dtype=dtype))
+    kernel = zellige.compile(traced_gemm(schedule, dtype, 8, 320), target="simulator")
+    kernel(a, b, out := torch.empty(2, 8, dtype=dtype))
     assert torch.equal(out, a @ b.T)
 
 

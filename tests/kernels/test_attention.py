@@ -7,7 +7,8 @@ import zellige
 from zellige.cuda.backend import CudaBackend
 from zellige.ir import Kernel
 from zellige.kernels import attention
-from zellige.kernels._attention.programs import Form, compile_attention
+from zellige.kernels._attention import operators
+from zellige.kernels._calls import traced
 from zellige.runtime.backend import Caveats, Options
 from zellige.templates.attention_schedules import Tiles, choose
 from zellige.templates.machines import machine_for
@@ -54,8 +55,10 @@ def test_split_keys_and_packed_heads(backend, keys):
     q, k, v = inputs(backend.device, 2, (3, 1), (7, keys), dtype=F16)
     out = torch.full_like(q, torch.nan)
     tiles = Tiles(64, 64, 2, packed=True, workers=6)
-    kernel = compile_attention(tiles, Form(F16, (3, 1), (64, 64), 0.125, True))
-    kernel(q, k, v, None, None, None, out, None, None)
+    program = traced(
+        operators.attention, q, k, v, None, None, (True, None, None, None), False, schedule=tiles
+    )
+    backend.compile(program)(q, k, v, out)
     assert_attends(out, q, k, v, causal=True)
 
 
@@ -121,7 +124,8 @@ def test_a_bad_argument_is_named(change, message):
 )
 def test_gpu_kernels_neither_spill_nor_serialise(arch, queries, size):
     tiles = choose(machine_for(f"simulator:{arch}"), 8, 4, queries, 4096, size, size, 2)
-    program = compile_attention(tiles, Form(BF16, (32, 8), (size, size), 0.1, True)).prim_func
+    q, k = (torch.empty(1, heads, 1, size, dtype=BF16) for heads in (32, 8))
+    program = traced(operators.attention, q, k, k, None, None, (True, 0.1, None, None), False, schedule=tiles)
     for kernel in (stmt for stmt in program.func.body if isinstance(stmt, Kernel)):
         meta = CudaBackend(arch).compile(kernel, Options(fast_math=True), Caveats()).meta
         assert (meta["stack_bytes"], meta["spill_bytes"], meta["warnings"]) == (0, 0, [])

@@ -26,7 +26,8 @@ from zellige.cuda.backend import CudaBackend
 from zellige.cuda.lower import lower
 from zellige.errors import ArgumentError, ExecutionError, UnsupportedError
 from zellige.ir import Kernel
-from zellige.kernels._attention import operators, programs
+from zellige.kernels._attention import operators
+from zellige.kernels._calls import traced
 from zellige.runtime.backend import Caveats, Options
 from zellige.templates import attention_schedules as schedules
 from zellige.templates.attention import attend
@@ -118,12 +119,22 @@ kernels.paged_attention(x, x, x, one, one[0]); torch.cuda.synchronize()"""
     assert ended.returncode and "a page is out of range" in ended.stdout + ended.stderr
 
 
+def paged_program(tiles, q, k, v, causal=False):
+    pages = torch.zeros(1, 1, dtype=torch.int32)
+    rest = pages, pages[0], None, None, (causal, 0.1, None, None), False
+    return traced(operators.paged_attention, q, k, v, *rest, schedule=tiles)
+
+
+def gradient_program(tiles, q, k, causal=False):
+    rest = None, None, (q, q[..., 0].float(), None, q, None), (causal, 0.1, None, None), False
+    return traced(operators.attention_backward, (q, k, k), *rest, schedule=tiles)
+
+
 @pytest.mark.parametrize(("arch", "dtype"), [("sm_90a", BF16), ("sm_86", F32)])
 def test_latent_heads_in_an_fp8_cache_fit_shared_memory(arch, dtype):
-    machine, cache = machine_for(f"simulator:{arch}"), programs.Cache(64, (FP8, FP8), shares_values=True)
+    machine, cache = machine_for(f"simulator:{arch}"), torch.empty(1, 64, 1, 576, dtype=FP8)
     tiles = schedules.choose_for_pages(machine, 1, (1, 128, 1, 4096, 576, 512, dtype.itemsize), True, 1)
-    form = programs.Form(dtype, (128, 1), (576, 512), 0.1, layout="paged", cache=cache)
-    body = programs.compile_paged_attention(tiles, form).prim_func.func.body
+    body = paged_program(tiles, torch.empty(1, 1, 128, 576, dtype=dtype), cache, cache[..., :512]).func.body
     main = [stmt for stmt in body if isinstance(stmt, Kernel)][1]
     assert lower(main, machine.gpu, Options(), Caveats()).shared_bytes <= machine.gpu.shared_bytes_per_block
 
@@ -182,10 +193,10 @@ def test_a_query_that_a_finite_mask_hides_wholly_has_a_gradient(interpreted):
 
 
 def test_deterministic_gradients_use_no_atomics():
-    machine, form = machine_for("simulator:sm_90a"), programs.Form(F16, (2, 1), (64, 64), 0.1)
+    machine, q = machine_for("simulator:sm_90a"), torch.empty(1, 2, 1, 64, dtype=F16)
     for in_order in (False, True):
         tiles = schedules.choose_for_gradient(machine, 1, 64, 64, 2, in_order)
-        assert ("atomic(" in programs.compile_attention_backward(tiles, form).prim_func.script()) != in_order
+        assert ("atomic(" in gradient_program(tiles, q, q[:, :1]).script()) != in_order
 
 
 def test_the_librarys_own_switch_asks_for_deterministic_gradients(interpreted, monkeypatch):
@@ -199,7 +210,7 @@ def test_the_librarys_own_switch_asks_for_deterministic_gradients(interpreted, m
         check_batch(torch.randn(1, 1, 3, 8), *torch.randn(2, 1, 1, 4, 8), with_lse=False)
     finally:
         kernels.use_deterministic_algorithms(False)
-    assert orders == [True]
+    assert set(orders) == {True}
 
 
 @pytest.mark.parametrize(
@@ -288,16 +299,17 @@ def test_the_templates_take_a_score_function_a_mask_function_and_dropout(interpr
 
 
 def hopper_program(kind, size):
-    machine, form = machine_for("simulator:sm_90a"), programs.Form(BF16, (32, 8), (size, size), 0.1, True)
+    machine = machine_for("simulator:sm_90a")
+    q, k, v = (torch.empty(16, heads, size, dtype=BF16) for heads in (32, 8, 8))
     if kind == "gradient":
         tiles = schedules.choose_for_gradient(machine, 8, size, size, 2, False)
-        return programs.compile_attention_backward(tiles, form)
+        return gradient_program(tiles, q[:, :, None], k[:, :, None], True)
     if kind == "packed":
         tiles = schedules.choose(machine, 80, 4, 1024, 4096, size, size, 2)
-        return programs.compile_attention(tiles, form._replace(layout=kind))
+        starts, options = [torch.zeros(2, dtype=torch.int32)] * 2, (True, 0.1, None, None)
+        return traced(operators.varlen_attention, q, k, v, None, starts, options, False, schedule=tiles)
     tiles = schedules.choose_for_pages(machine, 1, (8, 4, 1, 4096, size, size, 2), False, 2)
-    cache = programs.Cache(16, (BF16, BF16))
-    return programs.compile_paged_attention(tiles, form._replace(layout=kind, cache=cache))
+    return paged_program(tiles, q[None], k[None], v[None], True)
 
 
 @pytest.mark.parametrize(
@@ -309,7 +321,7 @@ def hopper_program(kind, size):
     ],
 )
 def test_hopper_gets_tma_and_wgmma_without_spills(kind, size, expected):
-    launches = [stmt for stmt in hopper_program(kind, size).prim_func.func.body if isinstance(stmt, Kernel)]
+    launches = [stmt for stmt in hopper_program(kind, size).func.body if isinstance(stmt, Kernel)]
     main = launches[-1 if kind == "packed" else -2]
     binary = CudaBackend("sm_90a").compile(main, Options(fast_math=True), Caveats())
     assert (binary.meta["stack_bytes"], binary.meta["spill_bytes"], binary.meta["warnings"]) == (0, 0, [])

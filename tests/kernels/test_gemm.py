@@ -3,13 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from gemm_checks import BF16, F16, F32, assert_lean, integers, seeded  # noqa: F401
+from gemm_checks import BF16, F16, F32, assert_lean, blank, integers, seeded, traced_gemm  # noqa: F401
 
 import zellige
 from zellige.kernels import fp8_gemm, gemm, quant
-from zellige.kernels._matmul.dense import trace_gemm
-from zellige.kernels._matmul.scaled import choose_scaled, trace_fp8_gemm
-from zellige.kernels.quant._formats import scale_layout
+from zellige.kernels._calls import traced
 from zellige.templates.machines import Machine, machine_for
 from zellige.templates.matmul_schedules import Sweep, Tiles, choose
 
@@ -50,7 +48,7 @@ def test_every_kind_of_schedule_is_right_for_any_shape(backend, schedule, transp
     m, n, k = 67, 80, 328
     a, b, bias = (integers(*shape, device=backend.device) for shape in ((m, k), (k, n), (n,)))
     out = torch.full((m, n), torch.nan, dtype=F32, device=backend.device)
-    program = trace_gemm(schedule, BF16, n, k, (2, False, True), (2, transpose_b, True), BF16, "relu", F32)
+    program = traced_gemm(schedule, BF16, n, k, transpose_b, bias, "relu", F32)
     backend.compile(program)(a, b.T.contiguous() if transpose_b else b, bias, out)
     assert torch.equal(out, (a.double() @ b.double() + bias).relu().float())
 
@@ -97,9 +95,9 @@ def test_float32_in_halves_keeps_its_accuracy_and_its_infinities(backend, transp
     a, b = torch.randn(40, 200, device=backend.device), torch.randn(200, 72, device=backend.device)
     a[0, 0], b[1, 1], a[2, 2], a[3, 3], b[3] = torch.inf, -torch.inf, torch.nan, torch.finfo(F32).max, 0.25
     tiles = Tiles(64, 64, 32, 2, swapped=not transpose_b, in_halves=True)
-    kernel = backend.compile(trace_gemm(tiles, F32, 72, 200, b_layout=(2, transpose_b, True)), out_idx=-1)
+    kernel = backend.compile(traced_gemm(tiles, F32, 72, 200, transpose_b), out_idx=-1)
     result, expected = (
-        kernel(a, b.T.contiguous() if transpose_b else b, None),
+        kernel(a, b.T.contiguous() if transpose_b else b),
         (a.double() @ b.double()).float(),
     )
     torch.testing.assert_close(result[4:], expected[4:], rtol=1e-6, atol=2e-5)
@@ -113,11 +111,11 @@ def test_float32_in_halves_keeps_its_accuracy_and_its_infinities(backend, transp
 def test_stages_read_through_registers_are_not_refilled_early(tiles):
     # Several blocks share a multiprocessor here, and each call starts with a cold cache.
     a, b = torch.randn(2048, 640, device="cuda"), torch.randn(1920, 640, device="cuda")
-    kernel = zellige.compile(trace_gemm(tiles, F32, 1920, 640), out_idx=-1)
+    kernel = zellige.compile(traced_gemm(tiles, F32, 1920, 640), out_idx=-1)
     expected, larger_than_the_cache = (a.double() @ b.double().T).float(), torch.empty(1 << 25, device="cuda")
     for _ in range(10):
         larger_than_the_cache.zero_()
-        torch.testing.assert_close(kernel(a, b, None), expected, rtol=0, atol=1e-3)
+        torch.testing.assert_close(kernel(a, b), expected, rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(0, 8, 8), (8, 0, 8), (8, 8, 0)])
@@ -198,13 +196,14 @@ def test_fp8_gemm_takes_every_layout_of_scales(device, options):
 def test_hopper_kernels_neither_spill_nor_serialise(m):
     machine, n, k = machine_for("simulator:sm_90a"), 4096, 14336
     assert_lean(
-        trace_gemm(choose(machine, m, n, k, 2, 2, True, 1), BF16, n, k, bias_dtype=BF16, activation="silu")
+        traced_gemm(choose(machine, m, n, k, 2, 2, True, 1), BF16, n, k, bias=blank(n), activation="silu")
     )
-    layouts = (scale_layout(block, F32, False) for block in ((1, 128), (128, 128)))
-    assert_lean(trace_fp8_gemm(choose_scaled(machine, m, n, k, 2, 128), n, k, *layouts))
+    a, b = ((blank(rows, k, dtype=torch.float8_e4m3fn), blank(2, k // 128, dtype=F32)) for rows in (m, n))
+    with zellige.target("simulator:sm_90a"):
+        assert_lean(traced(fp8_gemm, a, b))
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_89", "sm_100", "sm_120"])
 def test_other_gpus_get_tiles_that_fit(arch):
     schedule = choose(machine_for(f"simulator:{arch}"), 8192, 4096, 4096, 2, 2, True, 1)
-    assert_lean(trace_gemm(schedule, BF16, 4096, 4096, bias_dtype=BF16, activation="silu"), arch)
+    assert_lean(traced_gemm(schedule, BF16, 4096, 4096, bias=blank(4096), activation="silu"), arch)

@@ -4,19 +4,15 @@ import random
 
 import pytest
 import torch
-from gemm_checks import BF16, F16, F32, assert_lean, integers, seeded  # noqa: F401
+from gemm_checks import BF16, F16, F32, assert_lean, blank, integers, seeded  # noqa: F401
 
 import zellige
 from zellige.kernels import fp8_grouped_gemm, gemm, grouped_gemm, quant
-from zellige.kernels._matmul import scaled
-from zellige.kernels._matmul.grouped import trace_grouped_gemm
-from zellige.kernels.quant._formats import scale_layout
-from zellige.templates.grouped import choose_by_expert, choose_grouped
-from zellige.templates.machines import machine_for
-from zellige.templates.matmul_schedules import Problem, Tiles
+from zellige.kernels._calls import traced
+from zellige.kernels._matmul.grouped import grouped_product
+from zellige.templates.matmul_schedules import Tiles
 
 TARGETS = ["cpu", "simulator", pytest.param("cuda", marks=pytest.mark.gpu)]
-PLAIN = (2, False, True)
 
 
 def route(counts, alignment, tail=0):
@@ -67,7 +63,7 @@ def test_float32_weights_get_their_gradient_from_tensor_cores(target):
     (spans, ends, m), device = route([40, 0, 7], 1, 2), "cuda" if target == "cuda" else "cpu"
     a, b = (padded_with_nan(integers(m, 64, dtype=F32), spans) for _ in range(2))
     tiles = Tiles(64, 64, 32, 2, swapped=True, in_halves=True)
-    program = trace_grouped_gemm(tiles, F32, (3, 1, 64, 64), (PLAIN, PLAIN), True, F32)
+    program = traced(grouped_product, a, b, ends, 1, True, F32, schedule=tiles)
     got = zellige.compile(program, out_idx=-1, target=target)(a.to(device), b.to(device), ends.to(device))
     assert torch.equal(got.cpu(), torch.stack([a[rows].T @ b[rows] for rows in spans]))
 
@@ -86,9 +82,7 @@ def test_blocks_may_share_an_experts_sum(target):
     (spans, ends, m), tiles = route([0, 21, 3], 4, 2), Tiles(16, 64, 64, 2, splits=2, swapped=True)
     a, b = integers(m, 136), integers(3, 136, 16)
     kernel = zellige.compile(
-        trace_grouped_gemm(tiles, BF16, (3, 4, 136, 16), (PLAIN, PLAIN), False, F32),
-        out_idx=-1,
-        target=target,
+        traced(grouped_product, a, b, ends, 4, False, F32, schedule=tiles), out_idx=-1, target=target
     )
     out = kernel(*(x.to("cuda" if target == "cuda" else "cpu") for x in (a, b, ends)))
     assert torch.equal(out.cpu(), by_loop(a.float(), b.float(), spans))
@@ -162,17 +156,14 @@ def test_fp8_rows_get_their_experts_scales(target):
 
 
 def test_hopper_kernels_neither_spill_nor_serialise():
-    machine, sizes = machine_for("simulator:sm_90a"), (128, 1, 2048, 1536)
-    forward = choose_grouped(machine, Problem(32768, 1536, 2048, 2, 2, True, 128), 1)
-    source = assert_lean(trace_grouped_gemm(forward, BF16, sizes, (PLAIN, (3, True, True)), False, BF16))
-    assert all(text in source for text in ("wgmma", "bulk.tensor.2d.global.shared", "worker"))
-    backward = choose_by_expert(machine, Problem(2048, 1536, 32768, 2, 2, False, 128))
-    assert "wgmma" in assert_lean(trace_grouped_gemm(backward, BF16, sizes, (PLAIN, PLAIN), True, BF16))
-    tiles = scaled.choose_scaled(machine, 4096, 4096, 7168, 2, 128, 8)
-    layouts = scale_layout((1, 128), F32, True), scale_layout((128, 128), F32, False)
-    assert "cp.async.c" not in assert_lean(
-        scaled.trace_fp8_grouped_gemm(tiles, (8, 4096, 7168), *layouts, 128, BF16)
-    )
+    a, ends = blank(32768, 2048), blank(128, dtype=torch.int32)
+    rows = blank(32768, 7168, dtype=torch.float8_e4m3fn), blank(56, 32768, dtype=F32).T
+    weights = blank(8, 4096, 7168, dtype=torch.float8_e4m3fn), blank(8, 32, 56, dtype=F32)
+    with zellige.target("simulator:sm_90a"):
+        source = assert_lean(traced(grouped_product, a, blank(128, 1536, 2048).mT, ends, 1, False, BF16))
+        assert all(text in source for text in ("wgmma", "bulk.tensor.2d.global.shared", "worker"))
+        assert "wgmma" in assert_lean(traced(grouped_product, a, blank(32768, 1536), ends, 1, True, BF16))
+        assert "cp.async.c" not in assert_lean(traced(fp8_grouped_gemm, rows, weights, ends[:8], 128))
 
 
 def test_gemms_gradient_compiles_nothing_for_a_new_token_count(monkeypatch):

@@ -4,14 +4,12 @@ import random
 
 import pytest
 import torch
-from gemm_checks import BF16, F16, F32, assert_lean, seeded  # noqa: F401
+from gemm_checks import BF16, F16, F32, assert_lean, blank, seeded  # noqa: F401
 
 import zellige
 from zellige.kernels import pack_weight, quantized_gemm, unpack_weight
-from zellige.kernels._matmul.quantized import trace_quantized_gemm
-from zellige.templates.machines import machine_for
+from zellige.kernels._calls import traced
 from zellige.templates.matmul_schedules import Tiles
-from zellige.templates.quantized import choose_quantized
 
 
 def representable(n, k, bits, group):
@@ -65,8 +63,9 @@ def test_random_shapes_and_options(target, seed):
 def test_blocks_may_share_a_sum(backend):
     a, weight = torch.randn(3, 320).to(BF16), representable(40, 320, 4, 64)
     tiles = Tiles(8, 64, 128, 3, splits=2, swapped=True)
-    kernel = backend.compile(trace_quantized_gemm(tiles, BF16, 40, 320, 4, 64, out_dtype=F32), out_idx=-1)
-    result = kernel(a.to(backend.device), *packed_on(backend.device, weight, "int4", 64)[:2], None)
+    packed = packed_on(backend.device, weight, "int4", 64)
+    kernel = backend.compile(traced(quantized_gemm, a, packed, out_dtype=F32, schedule=tiles), out_idx=-1)
+    result = kernel(a.to(backend.device), *packed[:2])
     assert_near(result, a.double() @ weight.double().T, 1e-4)
 
 
@@ -153,7 +152,8 @@ def test_a_bad_argument_is_named():
 
 @pytest.mark.parametrize(("m", "bits"), [(16, 8), (4096, 4)])
 def test_hopper_streams_the_weights_by_tma_and_converts_none(m, bits):
-    schedule = choose_quantized(machine_for("simulator:sm_90a"), m, 28672, 4096, 2, bits, 128)
-    source = assert_lean(trace_quantized_gemm(schedule, BF16, 28672, 4096, bits, 128))
+    weight = blank(1792, 128 * bits, 16, dtype=torch.int32), blank(1792, 32, 16), (28672, 4096)
+    with zellige.target("simulator:sm_90a"):
+        source = assert_lean(traced(quantized_gemm, blank(m, 4096), weight))
     assert "wgmma" in source and "cp.async.c" not in source and "(float)" not in source
     assert "b_words_view_phase" not in source  # They share the activations' ring.

@@ -7,6 +7,7 @@ import torch
 
 from zellige.errors import ArgumentError, ExecutionError
 from zellige.kernels import _sampling, sample
+from zellige.kernels._calls import traced
 
 INF, NAN = math.inf, math.nan
 
@@ -116,8 +117,7 @@ def test_steps_share_one_compiled_graph():
 
 
 def test_shares_are_exact_without_the_float64_that_ascend_lacks():
-    kernel = _sampling._sample_program(torch.empty(0), torch.float32, 64, False, *[None] * 5)
-    assert "float64" not in kernel.prim_func.script()
+    assert "float64" not in traced(sample, torch.empty(2, 64), seed=0).script()
     edges = [0, 1, 2**31 - 1, 2**31, 3 * 2**40 + 5, 2**61, 2**62 - 1, 2**62]
     parts = _sampling._part_of(torch.tensor(edges)[:, None], torch.tensor(edges))
     assert parts.tolist() == [[total * fraction >> 62 for fraction in edges] for total in edges]

@@ -21,7 +21,11 @@ def test_a_product_and_an_attention_share_one_launch(backend, stages):
         product: T.Tensor((m, 96), T.float16),
         attended: heads,
     ):
-        (first,) = matmul.multiply(a, b, product, matmul_schedules.Tiles(64, 64, 32, stages))
+        factors, tiles = (
+            (matmul.Factor(a, True), matmul.Factor(b, False)),
+            matmul_schedules.Tiles(64, 64, 32, stages),
+        )
+        (first,) = matmul.multiply_factors(*factors, product, tiles, matmul.unchanged)
         (second,) = attention.attend(q, q, q, attended, attention_schedules.Tiles(64, 32, stages), scale=0.2)
         launch(side_by_side(first, second))
 

@@ -1,8 +1,9 @@
-"""Argument errors, and the checks that come before a program can be chosen.
+"""Argument errors, and the checks that the launcher cannot make.
 
-A program's own signature checks the rest (dtypes, shapes, strides and devices), under the same names.
+It checks dtypes, shapes, strides and devices against a program's parameters, under the same names.
 """
 
+import math
 from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
 
@@ -53,6 +54,11 @@ def dtype_among(dtype: torch.dtype, name: str, allowed: Collection[torch.dtype] 
 def positive(value: Any, name: str, highest: int | None = None) -> None:
     if type(value) is not int or value < 1 or (highest is not None and value > highest):
         reject(name, "a positive integer" if highest is None else f"an integer from 1 to {highest}", value)
+
+
+def positive_number(value: Any, name: str) -> None:
+    if not (isinstance(value, int | float) and 0 < value < math.inf):
+        reject(name, "a positive number", value)
 
 
 def without_gradient(value: Any, name: str) -> None:

@@ -13,20 +13,25 @@ import torch
 
 import zellige
 import zellige.language as T
-from zellige.kernels._checks import MATRIX_FLOATS, dtype_among, not_empty, one_of, positive, reject, shape_of
-from zellige.kernels._dispatch import apply, empty, layer, only_allocates, operator, program
-from zellige.kernels._macros import column_sums, floats, strided, zeros
+from zellige.kernels import _calls as calls
+from zellige.kernels import _checks as checks
+from zellige.kernels._calls import HIDDEN, TOKENS, Form, Program, fixed, tile_function
+from zellige.kernels._checks import MATRIX_FLOATS, dtype_among, reject, shape_of
+from zellige.kernels._dispatch import apply, empty, layer, needs_gradient, only_allocates, operator
+from zellige.kernels._macros import column_sums, flat, floats, shaped_like, strided, zeros
 from zellige.kernels._tile_sizes import Tile
 from zellige.runtime.autograd import run_unseen
 from zellige.templates.grids import launch
 from zellige.templates.integers import align, ceil_div
 from zellige.templates.machines import Machine, machine_of
-from zellige.templates.matmul import Factor, multiply
+from zellige.templates.matmul import Factor, multiply_factors, unchanged
 from zellige.templates.matmul_schedules import ROW_BYTES, Problem, Tiles, choose, cpu_tiles, cube_tiles
 
 _HEADROOM = 2.0**14
 """Probabilities are stored this much larger, or most of a vocabulary's would vanish in float16."""
 _LOG2_E, _STRIP, _COLUMNS = math.log2(math.e), 1024, Tile(32, 128, 1, 128)
+_VOCABULARY = fixed("vocabulary")
+_LABELS: Any = Form((TOKENS,), (torch.int32, torch.int64))
 
 
 def _tiles(machine: Machine, problem: Problem) -> Tiles:
@@ -60,163 +65,148 @@ def _capped(logit: Any, cap: float) -> Any:
     return cap * (growth / (growth + 2))
 
 
-@program
-def _chunk_program(
-    tiler: object,
-    machine: Machine,
-    sizes: tuple[int, int, int],
-    dtypes: tuple[Any, ...],
-    ignore_index: int,
-    cap: float | None,
-    has_scales: bool,
-    wants: tuple[bool, ...],
-) -> Any:
-    (chunk, vocabulary, hidden), (dtype, label_dtype, bias_dtype) = sizes, dtypes
-    m, pitch, size = T.dynamic("tokens"), align(vocabulary, 64), dtype.itemsize
+@Program
+def _chunk_loss(
+    x: strided((TOKENS, HIDDEN), MATRIX_FLOATS),
+    labels: _LABELS,
+    scales: floats(TOKENS) = None,
+    losses: floats(TOKENS) = None,
+    of_x: floats(TOKENS, HIDDEN) = None,
+    *,
+    weight: torch.Tensor,
+    bias: Form((_VOCABULARY,), MATRIX_FLOATS) = None,
+    totals: floats(2),
+    of_weight: floats(_VOCABULARY, HIDDEN) = None,
+    of_bias: floats(_VOCABULARY) = None,
+    options: tuple[Any, ...],
+) -> None:
+    """The positional tensors have the chunk's tokens."""
+    T.annotate_pass_configs({zellige.PassConfigKey.TL_ENABLE_FAST_MATH: True})
+    weight = calls.declare(weight, strided((_VOCABULARY, HIDDEN), dtype := x.dtype))
+    m, (vocabulary, hidden), (ignore_index, cap, chunk) = TOKENS, weight.shape, options
+    machine, pitch, size = calls.machine(), align(vocabulary, 64), dtype.bytes
     tiles = _tiles(machine, Problem(chunk, pitch, hidden, size, size, True))
     adding = _tiles(machine, Problem(vocabulary, hidden, chunk, size, 4, False))
     parts, shape = ceil_div(pitch, tiles.cols), (tiles.rows, tiles.cols)
+    wants = [sums is not None for sums in (of_x, of_weight, of_bias)]
 
     def slope(logit: Any) -> Any:
         return T.max(1 - logit * logit * cap**-2, 0.0) if cap else 1
 
-    @T.prim_func
-    def linear_cross_entropy(
-        x: strided("x", (m, hidden), dtype),
-        weight: strided("weight", (vocabulary, hidden), dtype),
-        labels: T.Tensor((m,), label_dtype),
-        bias: T.Tensor((vocabulary,), bias_dtype or dtype),
-        scales: floats(m),
-        totals: floats(2),
-        losses: floats(m),
-        of_x: floats(m, hidden),
-        of_weight: floats(vocabulary, hidden),
-        of_bias: floats(vocabulary),
-    ) -> None:
-        peaks, sums = (T.alloc_global((m, parts), T.float32) for _ in range(2))
-        picked, of_logits = T.alloc_global((m,), T.float32), T.alloc_global((m * any(wants), pitch), dtype)
+    peaks, sums = (T.alloc_global((m, parts), T.float32) for _ in range(2))
+    picked, of_logits = T.alloc_global((m,), T.float32), T.alloc_global((m * any(wants), pitch), dtype)
 
-        # Neighbouring blocks share a tile of the weight, which so leaves memory once.
-        with T.Kernel(T.ceildiv(m, tiles.rows), parts, threads=tiles.threads) as (band, part):
-            row0, col0 = band * tiles.rows, part * tiles.cols
-            chosen, stored = T.alloc_fragment(shape, T.float32), T.alloc_shared(shape, dtype)
-            peak, total, own = (T.alloc_fragment(tiles.rows, T.float32) for _ in range(3))
-            wanted = T.alloc_fragment(tiles.rows, T.int32)
-            T.copy(labels[row0], wanted)
-            offsets = T.alloc_shared(tiles.cols, T.float32)
-            if bias_dtype:
-                T.copy(bias[col0], offsets)
-            logits = _product(Factor(x, True), Factor(weight, True), row0, col0, tiles)
-            for i, j in T.Parallel(*shape):
-                raw = logits[i, j] + offsets[j] if bias_dtype else logits[i, j]
-                logit = _capped(raw, cap) if cap else raw
-                logits[i, j] = T.Select(col0 + j < vocabulary, logit, -math.inf)
-                chosen[i, j] = T.Select(wanted[i] - col0 == j, logits[i, j], 0.0)
-            T.reduce_sum(chosen, own, dim=1)
-            T.fill(peak, T.min_value(T.float32))
-            T.reduce_max(logits, peak, dim=1, clear=False)
-            for i, j in T.Parallel(*shape):
-                likelihood = T.exp2((logits[i, j] - peak[i]) * _LOG2_E)
-                if any(wants):
-                    stored[i, j] = likelihood * slope(logits[i, j])
-                logits[i, j] = likelihood
+    # Neighbouring blocks share a tile of the weight, which so leaves memory once.
+    with T.Kernel(T.ceildiv(m, tiles.rows), parts, threads=tiles.threads) as (band, part):
+        row0, col0 = band * tiles.rows, part * tiles.cols
+        chosen, stored = T.alloc_fragment(shape, T.float32), T.alloc_shared(shape, dtype)
+        peak, total, own = (T.alloc_fragment(tiles.rows, T.float32) for _ in range(3))
+        wanted = T.alloc_fragment(tiles.rows, T.int32)
+        T.copy(labels[row0], wanted)
+        offsets = T.alloc_shared(tiles.cols, T.float32)
+        if bias is not None:
+            T.copy(bias[col0], offsets)
+        logits = _product(Factor(x, True), Factor(weight, True), row0, col0, tiles)
+        for i, j in T.Parallel(*shape):
+            raw = logits[i, j] if bias is None else logits[i, j] + offsets[j]
+            logit = _capped(raw, cap) if cap else raw
+            logits[i, j] = T.Select(col0 + j < vocabulary, logit, -math.inf)
+            chosen[i, j] = T.Select(wanted[i] - col0 == j, logits[i, j], 0.0)
+        T.reduce_sum(chosen, own, dim=1)
+        T.fill(peak, T.min_value(T.float32))
+        T.reduce_max(logits, peak, dim=1, clear=False)
+        for i, j in T.Parallel(*shape):
+            likelihood = T.exp2((logits[i, j] - peak[i]) * _LOG2_E)
             if any(wants):
-                T.copy(stored, of_logits[row0, col0])
-            T.reduce_sum(logits, total, dim=1)
-            for i in T.Parallel(tiles.rows):
-                peaks[row0 + i, part], sums[row0 + i, part] = peak[i], total[i]
-                if wanted[i] // tiles.cols == part:
-                    picked[row0 + i] = own[i]
+                stored[i, j] = likelihood * slope(logits[i, j])
+            logits[i, j] = likelihood
+        if any(wants):
+            T.copy(stored, of_logits[row0, col0])
+        T.reduce_sum(logits, total, dim=1)
+        for i in T.Parallel(tiles.rows):
+            peaks[row0 + i, part], sums[row0 + i, part] = peak[i], total[i]
+            if wanted[i] // tiles.cols == part:
+                picked[row0 + i] = own[i]
 
-        with T.Kernel(m, threads=256) as row:
-            label = labels[row]
-            counts = label != ignore_index
-            is_valid = not counts or 0 <= label < vocabulary
-            T.device_assert(is_valid, msg="linear_cross_entropy: a label is out of range")
-            shares, terms = T.alloc_shared(parts, T.float32), T.alloc_fragment(parts, T.float32)
-            peak, total = (T.alloc_fragment(1, T.float32) for _ in range(2))
-            T.reduce_max(peaks[row, :], peak)
-            for part in T.Parallel(parts):
-                shares[part] = T.exp(peaks[row, part] - peak[0])
-                terms[part] = shares[part] * sums[row, part]
-            T.reduce_sum(terms, total)
-            logit = picked[row] if counts else 0.0
-            loss = T.log(total[0]) + (peak[0] - logit)
-            losses[row] = T.Select(counts, loss, 0.0)
-            if any(wants):
-                scale = T.Select(counts, scales[row] / totals[1] if has_scales else 1.0, 0.0) * _HEADROOM
-                factor, of_label = scale / total[0], scale * T.expm1(-loss) * slope(logit)
-                for col0 in T.serial(0, pitch, 4 * _STRIP):
-                    for j in T.Parallel(min(4 * _STRIP, pitch)):
-                        share = shares[T.min((col0 + j) // tiles.cols, parts - 1)] * factor
-                        value = T.float32(of_logits[row, col0 + j]) * share
-                        of_logits[row, col0 + j] = T.Select(T.int32(label) == col0 + j, of_label, value)
+    with T.Kernel(m, threads=256) as row:
+        label = labels[row]
+        counts = label != ignore_index
+        is_valid = not counts or 0 <= label < vocabulary
+        T.device_assert(is_valid, msg="linear_cross_entropy: a label is out of range")
+        shares, terms = T.alloc_shared(parts, T.float32), T.alloc_fragment(parts, T.float32)
+        peak, total = (T.alloc_fragment(1, T.float32) for _ in range(2))
+        T.reduce_max(peaks[row, :], peak)
+        for part in T.Parallel(parts):
+            shares[part] = T.exp(peaks[row, part] - peak[0])
+            terms[part] = shares[part] * sums[row, part]
+        T.reduce_sum(terms, total)
+        logit = picked[row] if counts else 0.0
+        loss = T.log(total[0]) + (peak[0] - logit)
+        losses[row] = T.Select(counts, loss, 0.0)
+        if any(wants):
+            scale = T.Select(counts, 1.0 if scales is None else scales[row] / totals[1], 0.0) * _HEADROOM
+            factor, of_label = scale / total[0], scale * T.expm1(-loss) * slope(logit)
+            for col0 in T.serial(0, pitch, 4 * _STRIP):
+                for j in T.Parallel(min(4 * _STRIP, pitch)):
+                    share = shares[T.min((col0 + j) // tiles.cols, parts - 1)] * factor
+                    value = T.float32(of_logits[row, col0 + j]) * share
+                    of_logits[row, col0 + j] = T.Select(T.int32(label) == col0 + j, of_label, value)
 
-        if wants[0]:
-            schedule = choose(machine, chunk, hidden, pitch, size, 4, False, 1)
-            launch(*multiply(of_logits, weight, of_x, schedule))
-        if wants[1]:
-            grid = ceil_div(hidden, adding.cols), ceil_div(vocabulary, adding.rows)
-            with T.Kernel(*grid, threads=adding.threads) as (part, band):
-                row0, col0 = band * adding.rows, part * adding.cols
-                more = _product(Factor(of_logits, False), Factor(x, False), row0, col0, adding)
-                if machine.is_gpu:  # No other block adds here, but this way none waits for the old sums.
-                    T.atomic_add(of_weight[row0, col0], more)
-                else:
-                    for i, j in T.Parallel(*more.shape):
-                        of_weight[row0 + i, col0 + j] += more[i, j]
-        if wants[2]:
-            with T.Kernel(ceil_div(vocabulary, _COLUMNS.cols), threads=_COLUMNS.threads) as part:
-                col0 = part * _COLUMNS.cols
-                column = column_sums(_COLUMNS, m, lambda i, j: T.float32(of_logits[i, col0 + j]))
-                for j in T.Parallel(_COLUMNS.cols):
-                    of_bias[col0 + j] += column[j]
-
-    fast_math = {zellige.PassConfigKey.TL_ENABLE_FAST_MATH: True}
-    return zellige.compile(linear_cross_entropy, pass_configs=fast_math)
+    if wants[0]:
+        schedule = choose(machine, chunk, hidden, pitch, size, 4, False, 1)
+        launch(*multiply_factors(Factor(of_logits, True), Factor(weight, False), of_x, schedule, unchanged))
+    if wants[1]:
+        grid = ceil_div(hidden, adding.cols), ceil_div(vocabulary, adding.rows)
+        with T.Kernel(*grid, threads=adding.threads) as (part, band):
+            row0, col0 = band * adding.rows, part * adding.cols
+            more = _product(Factor(of_logits, False), Factor(x, False), row0, col0, adding)
+            if machine.is_gpu:  # No other block adds here, but this way none waits for the old sums.
+                T.atomic_add(of_weight[row0, col0], more)
+            else:
+                for i, j in T.Parallel(*more.shape):
+                    of_weight[row0 + i, col0 + j] += more[i, j]
+    if wants[2]:
+        with T.Kernel(ceil_div(vocabulary, _COLUMNS.cols), threads=_COLUMNS.threads) as part:
+            col0 = part * _COLUMNS.cols
+            column = column_sums(_COLUMNS, m, lambda i, j: T.float32(of_logits[i, col0 + j]))
+            for j in T.Parallel(_COLUMNS.cols):
+                of_bias[col0 + j] += column[j]
 
 
-@program
-def _totals_program(tiler: object, wide: Any, label_dtype: Any, ignore_index: int, reduction: str) -> Any:
+@Program
+def _total_loss(
+    values: floats(TOKENS), labels: _LABELS, totals: floats(2), ignore_index: int, reduction: str
+) -> None:
     """`totals` gets the reduced `values`, and the factor that the summed gradients lack.
 
     Without a reduction the values are the tokens' scales, and that factor is the largest.
     """
-    m = T.dynamic("tokens")
-
-    @T.prim_func
-    def total_loss(values: floats(m), labels: T.Tensor((m,), label_dtype), totals: floats(2)) -> None:
-        with T.Kernel(1, threads=_STRIP):
-            lanes, both = T.alloc_fragment((2, _STRIP), wide), T.alloc_fragment(2, wide)
-            T.clear(lanes)
-            for first in T.serial(0, m, _STRIP):
-                for kind, j in T.Parallel(2, _STRIP):
-                    if first + j < m and labels[first + j] != ignore_index:
-                        value, old = T.cast(values[first + j], wide), lanes[kind, j]
-                        summed = old + T.Select(kind == 0, value, 1.0)
-                        lanes[kind, j] = T.max(old, T.abs(value)) if reduction == "none" else summed
-            (T.reduce_max if reduction == "none" else T.reduce_sum)(lanes, both, dim=1)
-            total, other = T.float32(both[0]), T.float32(both[1])
-            if reduction == "mean":
-                totals[0], totals[1] = total / other, 1 / T.max(other, 1)
-            else:
-                totals[0], totals[1] = total, 1 if reduction == "sum" else T.max(other, 2.0**-126)
-
-    return total_loss
+    wide = T.float32 if calls.machine().ascend else T.float64  # Ascend has no float64.
+    with T.Kernel(1, threads=_STRIP):
+        lanes, both = T.alloc_fragment((2, _STRIP), wide), T.alloc_fragment(2, wide)
+        T.clear(lanes)
+        for first in T.serial(0, TOKENS, _STRIP):
+            for kind, j in T.Parallel(2, _STRIP):
+                if first + j < TOKENS and labels[first + j] != ignore_index:
+                    value, old = T.cast(values[first + j], wide), lanes[kind, j]
+                    summed = old + T.Select(kind == 0, value, 1.0)
+                    lanes[kind, j] = T.max(old, T.abs(value)) if reduction == "none" else summed
+        (T.reduce_max if reduction == "none" else T.reduce_sum)(lanes, both, dim=1)
+        total, other = T.float32(both[0]), T.float32(both[1])
+        if reduction == "mean":
+            totals[0], totals[1] = total / other, 1 / T.max(other, 1)
+        else:
+            totals[0], totals[1] = total, 1 if reduction == "sum" else T.max(other, 2.0**-126)
 
 
-@program
-def _scaling_program(tiler: object, dtype: torch.dtype, has_grad: bool) -> Any:
-    n = T.dynamic("n", "int64")
-
-    @T.prim_func
-    def scale_sums(sums: floats(n), totals: floats(2), grad: floats(), out: T.Tensor((n,), dtype)) -> None:
-        with T.Kernel(T.ceildiv(n, 4 * _STRIP), threads=256) as block:
-            factor = totals[1] * grad[()] if has_grad else totals[1]
-            for j in T.Parallel(4 * _STRIP):
-                out[block * 4 * _STRIP + j] = sums[block * 4 * _STRIP + j] / _HEADROOM * factor
-
-    return scale_sums
+@tile_function(serves="linear_cross_entropy_gradient")
+def _scale_sums(given: torch.Tensor, totals: floats(2), dtype: torch.dtype, grad: floats() = None) -> Any:
+    sums, out = flat(given, T.float32), flat(result := shaped_like(given, dtype), dtype)
+    with T.Kernel(T.ceildiv(out.shape[0], 4 * _STRIP), threads=256) as block:
+        factor = totals[1] if grad is None else totals[1] * grad[()]
+        for j in T.Parallel(4 * _STRIP):
+            out[block * 4 * _STRIP + j] = sums[block * 4 * _STRIP + j] / _HEADROOM * factor
+    return result
 
 
 @operator(serves="linear_cross_entropy")
@@ -224,39 +214,27 @@ def linear_cross_entropy_sums(
     x: Any, weight: Any, labels: Any, bias: Any, scales: Any, options: Any, wants: tuple[bool, ...]
 ) -> tuple[Any, ...]:
     """The tokens' losses, their totals, and the unscaled gradients of `x`, `weight` and `bias` in `wants`."""
-    (tokens, hidden), vocabulary = x.shape, weight.shape[0]
-    ignore_index, reduction, cap, chunk = options
+    tokens, (ignore_index, reduction, cap, chunk) = x.shape[0], options
     losses, totals = empty(x, (tokens,), torch.float32), empty(x, (2,), torch.float32)
-    of_x, *others = (
+    of_x, of_weight, of_bias = (
         empty(x, tensor.shape, torch.float32) if wanted else None
         for tensor, wanted in zip((x, weight, bias), wants, strict=True)
     )
     if not only_allocates():
         # With fewer tokens, a GPU would take longer to add to the weight's gradient than to multiply.
-        machine = machine_of(x)
-        sizes = chunk or (2048 if machine.is_gpu else 512), vocabulary, hidden
-        dtypes = x.dtype, labels.dtype, None if bias is None else bias.dtype
-        take = _chunk_program(x, machine, sizes, dtypes, ignore_index, cap, scales is not None, wants)
-        wide = T.float32 if machine.ascend else T.float64  # Ascend has no float64.
-        add_up = _totals_program(x, wide, labels.dtype, ignore_index, reduction)
-        for sums in others:
+        chunk = chunk or (2048 if machine_of(x).is_gpu else 512)
+        whole = {"weight": weight, "bias": bias, "totals": totals, "of_weight": of_weight, "of_bias": of_bias}
+        for sums in (of_weight, of_bias):
             if sums is not None:
                 sums.zero_()
         if scales is not None:
-            add_up(scales, labels, totals)
-        for first in range(0, tokens, sizes[0]):
-            own = [t if t is None else t[first : first + sizes[0]] for t in (x, labels, scales, losses, of_x)]
-            take(own[0], weight, own[1], bias, own[2], totals, *own[3:], *others)
+            _total_loss(scales, labels, totals, ignore_index, reduction)
+        for first in range(0, tokens, chunk):
+            own = [t if t is None else t[first : first + chunk] for t in (x, labels, scales, losses, of_x)]
+            _chunk_loss(*own, **whole, options=(ignore_index, cap, chunk))
         if scales is None:
-            add_up(losses, labels, totals)
-    return losses, totals, of_x, *others
-
-
-@operator()
-def linear_cross_entropy_gradient(sums: Any, totals: Any, grad: Any, dtype: torch.dtype) -> torch.Tensor:
-    out = empty(sums, sums.shape, dtype)
-    _scaling_program(sums, dtype, grad is not None)(sums.view(-1), totals, grad, out.view(-1))
-    return out
+            _total_loss(losses, labels, totals, ignore_index, reduction)
+    return losses, totals, of_x, of_weight, of_bias
 
 
 @layer
@@ -278,8 +256,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
             totals, *sums = saved if ctx.is_reduced else linear_cross_entropy_sums(*again)[1:]
             scale = grad if ctx.is_reduced else None
             return [
-                None if part is None else linear_cross_entropy_gradient(part, totals, scale, like.dtype)
-                for part, like in zip(sums, (x, weight, bias), strict=True)
+                None if part is None else _scale_sums(part, totals, owner.dtype, scale)
+                for part, owner in zip(sums, (x, weight, bias), strict=True)
             ]
 
         name = "the gradient of linear_cross_entropy"
@@ -303,7 +281,7 @@ def linear_cross_entropy(
     `softcap * tanh(z / softcap)`. `ignore_index` and `reduction` are torch's.
     """
     (vocabulary, hidden), shape = shape_of(weight, "weight", 2), shape_of(x, "x")
-    not_empty("weight", vocabulary, hidden)
+    checks.not_empty("weight", vocabulary, hidden)
     dtype_among(x.dtype, "x", MATRIX_FLOATS)
     if shape[-1:] != (hidden,):
         reject("x", f"{hidden} columns, as weight has", x)
@@ -315,12 +293,12 @@ def linear_cross_entropy(
         dtype_among(bias.dtype, "bias", MATRIX_FLOATS)
     if not isinstance(ignore_index, int):
         reject("ignore_index", "an integer", ignore_index)
-    one_of(reduction, "reduction", ("mean", "sum", "none"))
-    if softcap is not None and not (isinstance(softcap, int | float) and 0 < softcap < math.inf):
-        reject("softcap", "a positive number", softcap)
+    checks.one_of(reduction, "reduction", ("mean", "sum", "none"))
+    if softcap is not None:
+        checks.positive_number(softcap, "softcap")
     if chunk_size is not None:
-        positive(chunk_size, "chunk_size")
-    wants = tuple(torch.is_grad_enabled() and t is not None and t.requires_grad for t in (x, weight, bias))
+        checks.positive(chunk_size, "chunk_size")
+    wants = tuple(map(needs_gradient, (x, weight, bias)))
     x, weight = (t if t.stride(1) == 1 else t.contiguous() for t in (x.reshape(-1, hidden), weight))
     options = ignore_index, reduction, softcap, chunk_size
     loss = apply("_LinearCrossEntropy", x, weight, bias, labels.reshape(-1).contiguous(), options, wants)

@@ -1,4 +1,4 @@
-"""The host side of a library function: allocate the results, look up a program, launch it.
+"""The host side of a library function: it allocates the results and launches a program.
 
 An eager call does only that. Under `torch.compile` or a dispatch mode, `_operators` runs the same
 function twice: once to see what it allocates, and later, inside a `torch.library` operator, to
@@ -17,7 +17,6 @@ from torch._C import _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves
 
-import zellige
 from zellige.errors import ArgumentError, UnsupportedError
 from zellige.kernels._checks import LibraryArgumentError
 from zellige.kernels._tile_sizes import CPU, GPU, Tiler, ascend_tiler
@@ -71,43 +70,11 @@ def only_allocates() -> bool:
     return bool(run and not run.launches)
 
 
-def _do_not_launch(*arguments: object) -> None:
-    pass
-
-
 def tiler_of(tensor: torch.Tensor) -> Tiler:
     if tensor.is_cuda:
         return GPU
     machine = machine_of(tensor)
     return ascend_tiler(machine.ascend) if machine.ascend else GPU if machine.gpu else CPU
-
-
-def program(trace: Callable[..., Any]) -> Callable[..., Callable[..., None]]:
-    """Turn `trace(tiler, *constants) -> prim_func` into a cached `lookup(tensor, *constants) -> kernel`.
-
-    The tensor's device picks the tiler. Checks on the constants belong in `trace`, where they run once.
-    """
-    kernels: dict[tuple[Tiler, tuple[Any, ...]], zellige.JITKernel] = {}
-
-    @functools.wraps(trace)
-    def lookup(like: torch.Tensor, *constants: Any) -> Callable[..., None]:
-        run = rehearsal.get()
-        if run and not run.launches:
-            return _do_not_launch
-        key = GPU if like.is_cuda else tiler_of(like), constants
-        kernel = kernels.get(key)
-        if kernel is None:
-            made = trace(key[0], *constants)
-            kernel = kernels[key] = made if isinstance(made, zellige.JITKernel) else zellige.compile(made)
-        return kernel
-
-    return lookup
-
-
-@program
-def compiled(tiler: Tiler, trace: Callable[..., Any], *constants: Any) -> Any:
-    """`compiled(tensor, trace, *constants)` is the lookup for a `trace` whose constants hold its tiles."""
-    return trace(*constants)
 
 
 class Operator(NamedTuple):
@@ -158,6 +125,10 @@ def layer(function: Any) -> Any:
     return function
 
 
+def needs_gradient(*values: Any) -> bool:
+    return torch.is_grad_enabled() and any([getattr(value, "requires_grad", False) for value in values])
+
+
 def apply(name: str, *args: Any, attribute: str | None = None) -> Any:
     """Apply a layer. Dynamo must not trace its backward pass: it would take its derivative for zero.
 
@@ -181,9 +152,8 @@ class _FirstDerivativeOnly(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
         if torch.is_grad_enabled():
-            raise UnsupportedError(
-                "this compiled layer has no second derivative", hint="drop create_graph=True"
-            )
+            message = "this compiled layer has no second derivative"
+            raise UnsupportedError(message, hint="drop create_graph=True")
         return gradient
 
 

@@ -4,32 +4,51 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 import zellige.language as T
+from zellige.kernels import _calls as calls
+from zellige.kernels._calls import TOKENS, Form
+from zellige.kernels._dispatch import empty
 from zellige.kernels._tile_sizes import Tile
+from zellige.language import tracer
 
 Expression = Callable[..., Any]
 """Builds a value from indices."""
 
+TOKEN_MASK: Any = Form((TOKENS,), T.bool)
+
 
 def floats(*shape: Any) -> Any:
-    """The annotation of a contiguous float32 tensor."""
-    return T.Tensor(shape, T.float32)
+    return Form(shape, T.float32)
 
 
 def halves(*shape: Any) -> Any:
-    """The annotation of a contiguous bfloat16 tensor."""
-    return T.Tensor(shape, T.bfloat16)
+    return Form(shape, T.bfloat16)
 
 
-def strided(name: str, shape: Sequence[Any], dtype: Any, has_unit_stride: bool = True) -> Any:
-    """The annotation of a tensor whose strides are free, but for the last if it `has_unit_stride`."""
-    *outer, last = (T.dynamic(f"{name}_stride{axis}", "int64") for axis in range(len(shape)))
-    return T.StridedTensor(tuple(shape), (*outer, 1 if has_unit_stride else last), dtype)
+def strided(shape: Sequence[Any], dtype: Any, has_unit_stride: bool = True) -> Any:
+    """The form of a tensor whose strides are free, but for the last if it `has_unit_stride`."""
+    return Form(shape, dtype, (*[None for _ in shape[1:]], 1 if has_unit_stride else None))
 
 
 def like(tensor: Any) -> Any:
-    """A new contiguous tensor with the shape and dtype of another, or of an annotation."""
-    return T.alloc_global(tensor.shape, tensor.dtype)
+    """A contiguous result with the shape and dtype of a tensor or a form."""
+    new = calls.result("result", Form(tensor.shape, tensor.dtype))
+    tracer.current().unnamed.add(new.buffer)
+    return new
+
+
+def flat(tensor: Any, dtype: Any) -> Any:
+    """Declare a contiguous argument of any shape as a vector. None stays None."""
+    vector = tensor and calls.derived(tensor.name, torch.Tensor.view, tensor, -1)
+    return calls.declare(vector, Form((T.dynamic("n", "int64"),), dtype))
+
+
+def shaped_like(tensor: Any, dtype: torch.dtype) -> Any:
+    """A new tensor, as an argument."""
+    calls.rank_of(tensor)
+    return calls.derived("out", empty, tensor, calls.derived("", torch.Tensor.size, tensor), dtype)
 
 
 def leading_axes(rank: int) -> tuple[Any, ...]:
@@ -149,31 +168,24 @@ class PartialSums:
         self.tile, self.partial, self.at = tile, partial, at
         self.terms = zeros(*tile.shape, allocate=T.alloc_shared if in_shared else T.alloc_fragment)
         if tile.chunks > 1:
-            _clear_row(tile, partial, at)
+            for chunk in T.serial(tile.chunks):
+                for j in T.Parallel(tile.cols):
+                    partial[*at, chunk * tile.cols + j] = 0
 
+    @T.macro
     def end_chunk(self, col0: Any) -> None:
         if self.tile.chunks > 1:
-            _flush(self.terms, self.partial, self.at, col0, True)
+            sums = fold_rows(self.terms)
+            for j in T.Parallel(*sums.shape):
+                self.partial[*self.at, col0 + j] = sums[j] + self.partial[*self.at, col0 + j]
+            T.clear(self.terms)
 
+    @T.macro
     def finish(self) -> None:
         if self.tile.chunks == 1:
-            _flush(self.terms, self.partial, self.at, 0, False)
-
-
-@T.macro
-def _clear_row(tile: Tile, partial: Any, at: Sequence[Any]) -> None:
-    for chunk in T.serial(tile.chunks):
-        for j in T.Parallel(tile.cols):
-            partial[*at, chunk * tile.cols + j] = 0
-
-
-@T.macro
-def _flush(terms: Any, partial: Any, at: Sequence[Any], col0: Any, adds: bool) -> None:
-    sums = fold_rows(terms)
-    for j in T.Parallel(*sums.shape):
-        partial[*at, col0 + j] = sums[j] + partial[*at, col0 + j] if adds else sums[j]
-    if adds:
-        T.clear(terms)
+            sums = fold_rows(self.terms)
+            for j in T.Parallel(*sums.shape):
+                self.partial[*self.at, j] = sums[j]
 
 
 @T.macro

@@ -20,31 +20,28 @@ from zellige.runtime.autograd import run_unseen
 
 # Integers that a program takes at run time. A compiled graph specialises on all others.
 _RUN_TIME_INTEGERS = frozenset({"seqlen_offset", "ep_rank", "seed", "offset"})
+_SCHEMA = "(Tensor[] reads, Tensor(a!)[] writes, SymInt[] integers, str call) -> ()"
 
 _library = torch.library.Library("zellige", "FRAGMENT")
 
 
-def _run(name: str, arguments: dict[str, Any], run: Rehearsal) -> Any:
+def _run(name: str, encoded: dict[str, Any], lists: dict[str, list[Any]], run: Rehearsal) -> Any:
     token = rehearsal.set(run)
     try:
-        return OPERATORS[name].function(**arguments)
+        return OPERATORS[name].function(**{key: _decode(value, lists) for key, value in encoded.items()})
     except ArgumentError as error:
         raise as_library_error(name, error) from None
     finally:
         rehearsal.reset(token)
 
 
-def _specialise(value: Any, name: str) -> Any:
+def _encode(value: Any, name: str, tensor_list: str, lists: dict[str, list[Any]]) -> Any:
     if isinstance(value, tuple | list):
-        return tuple(_specialise(item, name) for item in value)
+        return [_encode(item, name, tensor_list, lists) for item in value]
     if isinstance(value, torch.SymInt) and name not in _RUN_TIME_INTEGERS:
         return int(value)
-    return float(value) if isinstance(value, torch.SymFloat) else value
-
-
-def _encode(value: Any, name: str, tensor_list: str, lists: dict[str, list[Any]]) -> Any:
-    if isinstance(value, tuple):
-        return [_encode(item, name, tensor_list, lists) for item in value]
+    if isinstance(value, torch.SymFloat):
+        return float(value)
     if isinstance(value, torch.dtype):
         return {"dtype": str(value).removeprefix("torch.")}
     if isinstance(value, torch.Tensor | torch.SymInt):
@@ -71,27 +68,21 @@ _parse = functools.lru_cache(maxsize=1024)(json.loads)
 def _launch(name: str, reads: list[Any], writes: list[Any], integers: list[int], call: str) -> None:
     encoded, given_writes = _parse(call)
     lists = {"reads": reads, "writes": writes, "integers": integers}
-    arguments = {key: _decode(value, lists) for key, value in encoded.items()}
-    _run(name, arguments, Rehearsal(True, writes[given_writes:]))
+    _run(name, encoded, lists, Rehearsal(True, writes[given_writes:]))
 
 
 @torch.compiler.allow_in_graph
 def call(name: str, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
     """Call the library function `name` through its operator."""
     function, written, only_if = OPERATORS[name]
-    bound = inspect.signature(function).bind(*args, **named).arguments
-    arguments = {key: _specialise(value, key) for key, value in bound.items()}
-    if only_if and not arguments.get(only_if):
-        written = ()
+    arguments = inspect.signature(function).bind(*args, **named).arguments
+    kinds = dict.fromkeys(written if not only_if or arguments.get(only_if) else (), "writes")
     lists: dict[str, list[Any]] = {"reads": [], "writes": [], "integers": []}
-    encoded = {
-        key: _encode(value, key, "writes" if key in written else "reads", lists)
-        for key, value in arguments.items()
-    }
+    encoded = {key: _encode(value, key, kinds.get(key, "reads"), lists) for key, value in arguments.items()}
 
     def launch() -> Any:
         fresh: list[torch.Tensor] = []
-        result = _run(name, arguments, Rehearsal(False, fresh))
+        result = _run(name, encoded, lists, Rehearsal(False, fresh))
         text = json.dumps([encoded, len(lists["writes"])])
         getattr(torch.ops.zellige, name)(lists["reads"], lists["writes"] + fresh, lists["integers"], text)
         return result
@@ -105,9 +96,6 @@ def apply(name: str, *args: Any) -> Any:
 
 
 for _name in OPERATORS:
-    _library.define(
-        f"{_name}(Tensor[] reads, Tensor(a!)[] writes, SymInt[] integers, str call) -> ()",
-        tags=(torch.Tag.needs_exact_strides,),
-    )
+    _library.define(f"{_name}{_SCHEMA}", tags=(torch.Tag.needs_exact_strides,))
     _library.impl(_name, functools.partial(_launch, _name), "CompositeExplicitAutograd")
     torch.library.register_fake(f"zellige::{_name}", lambda *arguments: None, lib=_library)

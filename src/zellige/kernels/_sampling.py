@@ -17,9 +17,11 @@ from typing import Any
 import torch
 
 import zellige.language as T
-from zellige.kernels._checks import MATRIX_FLOATS, dtype_among, reject, shape_of
-from zellige.kernels._dispatch import empty, operator, program
-from zellige.kernels._macros import fill, strided
+from zellige.kernels import _calls as calls
+from zellige.kernels._calls import WIDTH, Form, tile_function
+from zellige.kernels._checks import MATRIX_FLOATS, dtype_among, reject
+from zellige.kernels._macros import fill, like, strided
+from zellige.language.arrays import Array
 from zellige.templates.integers import ceil_div, next_power_of_two
 
 _TOKEN_BITS, _WEIGHT_BITS, _DIGIT_BITS = 22, 40, 9
@@ -27,7 +29,7 @@ _TOKEN_BITS, _WEIGHT_BITS, _DIGIT_BITS = 22, 40, 9
 _LAST_TOKEN, _DIGITS = (1 << _TOKEN_BITS) - 1, 1 << _DIGIT_BITS
 _MOST_GROUPS, _TILE_ELEMENTS = 1024, 4096
 _SERIES: list[Any] = [math.log(2) ** n / math.factorial(n) for n in reversed(range(7))]
-_INTEGERS = (torch.int32, torch.int64)
+_ROWS, _INTEGERS = T.dynamic("rows"), (torch.int32, torch.int64)
 _OPTIONS = {
     "temperature": (MATRIX_FLOATS, 0, math.inf),
     "top_k": (_INTEGERS, -(2**63), 2**63 - 1),
@@ -105,168 +107,33 @@ def _floor_of_best(k: Any, each_rank: Callable[[Any], None]) -> Any:
     return floor
 
 
-@program
-def _sample_program(tiler: Any, dtype: torch.dtype, vocabulary: int, has_own_seeds: bool, *kinds: Any) -> Any:
-    """`kinds` has the dtype of each option that is a tensor, and None for a number."""
-    rows, width = T.dynamic("rows"), max(next_power_of_two(ceil_div(vocabulary, _MOST_GROUPS)), 32)
-    groups = next_power_of_two(ceil_div(vocabulary, width))
-    height = min(_TILE_ELEMENTS // width, groups)
-    threads = max(height * width // 8, 32)
-
-    def option(name: str, number: Any) -> Any:
-        kind = kinds[list(_OPTIONS).index(name)]
-        return T.StridedTensor((rows,), (T.dynamic(f"{name}_stride"),), kind) if kind else number
-
-    @T.prim_func
-    def sample(
-        logits: strided("logits", (rows, vocabulary), dtype),
-        temperature: option("temperature", T.float32),
-        top_k: option("top_k", T.int64),
-        top_p: option("top_p", T.float32),
-        seed: option("seed", T.int64),
-        offset: option("offset", T.int64),
-        tokens: T.Tensor((rows,), T.int64),
-    ) -> None:
-        peaks, weights = T.alloc_global((rows, groups), T.float32), T.alloc_global((rows, groups), T.int64)
-
-        def options(row: Any) -> list[Any]:
-            given = zip((temperature, top_k, top_p, seed, offset), kinds, strict=True)
-            return [value[row] if kind else value for value, kind in given]
-
-        @T.macro
-        def logit(row: Any, token: Any) -> Any:
-            stored = T.max(T.float32(logits[row, token]), -math.inf)  # This drops NaN.
-            return T.Select(token < vocabulary, stored, -math.inf)
-
-        @T.macro
-        def reduced(reduce: Any, kind: Any, value: Callable[[Any, Any], Any]) -> Any:
-            terms, results = T.alloc_fragment((height, width), kind), T.alloc_fragment(height, kind)
-            fill(terms, value)
-            reduce(terms, results, dim=1)
-            return results
-
-        @T.macro
-        def peak_of(row: Any) -> Any:
-            peak = T.alloc_fragment(1, T.float32)
-            T.reduce_max(peaks[row, :], peak)
-            return peak[0]
-
-        with T.Kernel(rows, groups // height, threads=max(threads // 2, 32)) as (row, part):
-            first = part * height
-            greatest = reduced(T.reduce_max, T.float32, lambda i, j: logit(row, (first + i) * width + j))
-            T.copy(greatest, peaks[row, first])
-
-        with T.Kernel(rows, groups // height, threads=threads) as (row, part):
-            heat, k, *_ = options(row)
-            if not 0 < k < vocabulary:
-                peak, steepness = peak_of(row), _steepness(heat)
-
-                def weight(i: Any, j: Any) -> Any:
-                    return _weight(logit(row, (part * height + i) * width + j), peak, steepness)
-
-                T.copy(reduced(T.reduce_sum, T.int64, weight), weights[row, part * height])
-
-        with T.Kernel(rows, threads=threads) as row:
-            heat, k, p, key, step = options(row)
-            T.device_assert(heat >= 0 and 0 <= p <= 1, msg="sample: a temperature or a top_p is out of range")
-            peak, steepness = peak_of(row), _steepness(heat)
-            share, has_k = T.Select(heat == 0, 0.0, T.float32(p)), 0 < k < vocabulary
-            # The tokens whose ranks reach `floor` are in the draw, and lie in the `live` groups.
-            # Each `% groups` only proves an index in range, which is cheaper than its test.
-            live, live_count = T.alloc_shared(groups, T.int32), T.alloc_shared(1, T.int32)
-            sums, inner = T.alloc_shared(groups, T.int64), T.alloc_shared(width, T.int64)
-            group_floor, floor, limit = (T.alloc_var(T.int64, init=0) for _ in range(3))
-            token, draws = T.alloc_var(T.int32, init=-1), T.alloc_var(T.int32, init=0)
-
-            @T.macro
-            def kept_weight(token: Any) -> Any:
-                value = logit(row, token)
-                return T.Select(_rank(value, token) >= floor, _weight(value, peak, steepness), 0)
-
-            @T.macro
-            def live_tokens(first: Any) -> Callable[[Any, Any], Any]:
-                numbers = T.alloc_fragment(height, T.int32)
-                for i in T.Parallel(height):
-                    numbers[i] = live[T.min(first + i, live_count[0] - 1) % groups]
-                return lambda i, j: numbers[i] % groups * width + j
-
-            @T.macro
-            def list_live_groups() -> None:
-                live_count[0] = 0
-                for group in T.Parallel(groups):
-                    if _rank(peaks[row, group], group * width) >= T.max(group_floor, floor):
-                        live[T.atomic_add(live_count[0], 1, return_prev=True) % groups] = group
-
-            @T.macro
-            def each_group(visit: Any) -> None:
-                for group in T.Parallel(groups):
-                    visit(_rank(peaks[row, group], group * width))
-
-            @T.macro
-            def each_token(visit: Any) -> None:
-                for first in T.serial(0, live_count[0], height):
-                    at = live_tokens(first)
-                    for i, j in T.Parallel(height, width):
-                        member = at(i, j)
-                        rank = _rank(logit(row, member), member)
-                        visit(T.Select(first + i < live_count[0], rank, -1))
-
-            @T.macro
-            def random_below(total: Any) -> Any:
-                sequence = T.int64(0 if has_own_seeds else row) << 32 | T.int64(2 * draws)
-                high, low = (T.int64(T.random_bits(key, step, sequence + half)) for half in range(2))
-                return _part_of(total, high << 30 | low >> 2)
-
-            if has_k:
-                group_floor = _floor_of_best(T.int32(T.min(k, groups)), each_group)
-                list_live_groups()
-                floor = _floor_of_best(T.int32(k), each_token)
-            else:
-                T.copy(weights[row, :], sums)
-            while peak > -math.inf:
-                if has_k or draws > 0:
-                    list_live_groups()
-                    T.clear(sums)
-                    for first in T.serial(0, live_count[0], height):
-                        at = live_tokens(first)
-                        kept = reduced(T.reduce_sum, T.int64, lambda i, j: kept_weight(at(i, j)))
-                        for i in T.Parallel(height):
-                            if first + i < live_count[0]:
-                                sums[live[(first + i) % groups] % groups] = kept[i]
-                group, within, total = _passing(sums, groups, random_below)
-                if total < limit:  # Too little outranks the last token for top-p to cut it.
-                    break
-                for j in T.Parallel(width):
-                    inner[j] = kept_weight(group * width + j)
-                token = group * width + _passing(inner, width, lambda total: within)[0]
-                if share >= 1:
-                    break
-                if draws == 0:
-                    limit = T.max(total - _part_of(total, 2**62 - T.int64(share * 2.0**62)), 1)
-                floor = _rank(logit(row, token), token) + 1
-                draws += 1
-            tokens[row] = token
-
-    return sample
-
-
-def _checked(name: str, value: Any, rows: int) -> Any:
+def _dtype_and_rank(name: str, value: Any, rows: int) -> tuple[Any, int]:
+    """Checks an option. A number has no dtype."""
     dtypes, lowest, highest = _OPTIONS[name]
     if isinstance(value, torch.Tensor):
         dtype_among(value.dtype, name, dtypes)
         if value.shape not in ((), (rows,)):
             reject(name, f"shape () or ({rows},)", value)
-        return value.expand(rows)
+        return value.dtype, value.dim()
     is_number = isinstance(value, int if dtypes is _INTEGERS else int | float) and lowest <= value <= highest
     if not is_number and not isinstance(value, torch.SymInt):
         kind = "an integer" if dtypes is _INTEGERS else "a number"
         reject(name, f"a tensor, or {kind} from {lowest} to {highest}", value)
-    return value
+    return None, 0
 
 
-@operator()
+def _declared(option: Any) -> Any:
+    """A scalar, or a tensor with a value for each row."""
+    dtype, _ = calls.decided(_dtype_and_rank, name := option.name, option, _ROWS)
+    if dtype is None:
+        return calls.declare(option, T.int64 if _OPTIONS[name][0] is _INTEGERS else T.float32)
+    form = Form((_ROWS,), dtype, (T.dynamic(f"{name}_stride"),))
+    return calls.declare(calls.derived(name, torch.Tensor.expand, option, _ROWS), form)
+
+
+@tile_function()
 def sample(
-    logits: torch.Tensor,
+    logits: strided((_ROWS, WIDTH), MATRIX_FLOATS),
     temperature: float | torch.Tensor = 1.0,
     top_k: int | torch.Tensor | None = None,
     top_p: float | torch.Tensor | None = None,
@@ -280,14 +147,132 @@ def sample(
     probability. A `seed` and an `offset` give the same tokens on every device: count the steps in `offset`.
     Each option is a number, a tensor with no axes, or a tensor with a value for each row.
     """
-    rows, vocabulary = shape_of(logits, "logits", 2)
-    dtype_among(logits.dtype, "logits", MATRIX_FLOATS)
-    if not 0 < vocabulary <= _LAST_TOKEN + 1:
-        reject("logits", f"from 1 to {_LAST_TOKEN + 1} columns", logits)
-    given = temperature, 0 if top_k is None else top_k, 1.0 if top_p is None else top_p, seed, offset
-    options = [_checked(name, value, rows) for name, value in zip(_OPTIONS, given, strict=True)]
-    kinds = [option.dtype if isinstance(option, torch.Tensor) else None for option in options]
-    has_own_seeds = isinstance(seed, torch.Tensor) and seed.dim() > 0
-    tokens = empty(logits, (rows,), torch.int64)
-    _sample_program(logits, logits.dtype, vocabulary, has_own_seeds, *kinds)(logits, *options, tokens)
+    rows, vocabulary = logits.shape
+    if vocabulary > _LAST_TOKEN + 1:
+        reject("logits", f"from 1 to {_LAST_TOKEN + 1} columns", vocabulary)
+    top_k, top_p = top_k or calls.derived("top_k", int, 0), top_p or calls.derived("top_p", float, 1)
+    settings = [*map(_declared, (temperature, top_k, top_p, seed, offset))]
+    _, has_own_seeds = calls.decided(_dtype_and_rank, "seed", seed, rows)
+    width = max(next_power_of_two(ceil_div(vocabulary, _MOST_GROUPS)), 32)
+    groups = next_power_of_two(ceil_div(vocabulary, width))
+    height = min(_TILE_ELEMENTS // width, groups)
+    threads, tokens = max(height * width // 8, 32), like(Form((rows,), T.int64))
+    peaks, weights = T.alloc_global((rows, groups), T.float32), T.alloc_global((rows, groups), T.int64)
+
+    def options(row: Any) -> list[Any]:
+        return [option[row] if isinstance(option, Array) else option for option in settings]
+
+    @T.macro
+    def logit(row: Any, token: Any) -> Any:
+        stored = T.max(T.float32(logits[row, token]), -math.inf)  # This drops NaN.
+        return T.Select(token < vocabulary, stored, -math.inf)
+
+    @T.macro
+    def reduced(reduce: Any, kind: Any, value: Callable[[Any, Any], Any]) -> Any:
+        terms, results = T.alloc_fragment((height, width), kind), T.alloc_fragment(height, kind)
+        fill(terms, value)
+        reduce(terms, results, dim=1)
+        return results
+
+    @T.macro
+    def peak_of(row: Any) -> Any:
+        peak = T.alloc_fragment(1, T.float32)
+        T.reduce_max(peaks[row, :], peak)
+        return peak[0]
+
+    with T.Kernel(rows, groups // height, threads=max(threads // 2, 32)) as (row, part):
+        first = part * height
+        greatest = reduced(T.reduce_max, T.float32, lambda i, j: logit(row, (first + i) * width + j))
+        T.copy(greatest, peaks[row, first])
+
+    with T.Kernel(rows, groups // height, threads=threads) as (row, part):
+        heat, k, *_ = options(row)
+        if not 0 < k < vocabulary:
+            peak, steepness = peak_of(row), _steepness(heat)
+
+            def weight(i: Any, j: Any) -> Any:
+                return _weight(logit(row, (part * height + i) * width + j), peak, steepness)
+
+            T.copy(reduced(T.reduce_sum, T.int64, weight), weights[row, part * height])
+
+    with T.Kernel(rows, threads=threads) as row:
+        heat, k, p, key, step = options(row)
+        T.device_assert(heat >= 0 and 0 <= p <= 1, msg="sample: a temperature or a top_p is out of range")
+        peak, steepness = peak_of(row), _steepness(heat)
+        share, has_k = T.Select(heat == 0, 0.0, T.float32(p)), 0 < k < vocabulary
+        # The tokens whose ranks reach `floor` are in the draw, and lie in the `live` groups.
+        # Each `% groups` only proves an index in range, which is cheaper than its test.
+        live, live_count = T.alloc_shared(groups, T.int32), T.alloc_shared(1, T.int32)
+        sums, inner = T.alloc_shared(groups, T.int64), T.alloc_shared(width, T.int64)
+        group_floor, floor, limit = (T.alloc_var(T.int64, init=0) for _ in range(3))
+        token, draws = T.alloc_var(T.int32, init=-1), T.alloc_var(T.int32, init=0)
+
+        @T.macro
+        def kept_weight(token: Any) -> Any:
+            value = logit(row, token)
+            return T.Select(_rank(value, token) >= floor, _weight(value, peak, steepness), 0)
+
+        @T.macro
+        def live_tokens(first: Any) -> Callable[[Any, Any], Any]:
+            numbers = T.alloc_fragment(height, T.int32)
+            for i in T.Parallel(height):
+                numbers[i] = live[T.min(first + i, live_count[0] - 1) % groups]
+            return lambda i, j: numbers[i] % groups * width + j
+
+        @T.macro
+        def list_live_groups() -> None:
+            live_count[0] = 0
+            for group in T.Parallel(groups):
+                if _rank(peaks[row, group], group * width) >= T.max(group_floor, floor):
+                    live[T.atomic_add(live_count[0], 1, return_prev=True) % groups] = group
+
+        @T.macro
+        def each_group(visit: Any) -> None:
+            for group in T.Parallel(groups):
+                visit(_rank(peaks[row, group], group * width))
+
+        @T.macro
+        def each_token(visit: Any) -> None:
+            for first in T.serial(0, live_count[0], height):
+                at = live_tokens(first)
+                for i, j in T.Parallel(height, width):
+                    member = at(i, j)
+                    rank = _rank(logit(row, member), member)
+                    visit(T.Select(first + i < live_count[0], rank, -1))
+
+        @T.macro
+        def random_below(total: Any) -> Any:
+            sequence = T.int64(0 if has_own_seeds else row) << 32 | T.int64(2 * draws)
+            high, low = (T.int64(T.random_bits(key, step, sequence + half)) for half in range(2))
+            return _part_of(total, high << 30 | low >> 2)
+
+        if has_k:
+            group_floor = _floor_of_best(T.int32(T.min(k, groups)), each_group)
+            list_live_groups()
+            floor = _floor_of_best(T.int32(k), each_token)
+        else:
+            T.copy(weights[row, :], sums)
+        while peak > -math.inf:
+            if has_k or draws > 0:
+                list_live_groups()
+                T.clear(sums)
+                for first in T.serial(0, live_count[0], height):
+                    at = live_tokens(first)
+                    kept = reduced(T.reduce_sum, T.int64, lambda i, j: kept_weight(at(i, j)))
+                    for i in T.Parallel(height):
+                        if first + i < live_count[0]:
+                            sums[live[(first + i) % groups] % groups] = kept[i]
+            group, within, total = _passing(sums, groups, random_below)
+            if total < limit:  # Too little outranks the last token for top-p to cut it.
+                break
+            for j in T.Parallel(width):
+                inner[j] = kept_weight(group * width + j)
+            token = group * width + _passing(inner, width, lambda total: within)[0]
+            if share >= 1:
+                break
+            if draws == 0:
+                limit = T.max(total - _part_of(total, 2**62 - T.int64(share * 2.0**62)), 1)
+            floor = _rank(logit(row, token), token) + 1
+            draws += 1
+        tokens[row] = token
     return tokens

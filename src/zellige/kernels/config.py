@@ -57,9 +57,8 @@ def get_device_num_sms() -> int:
 
 def get_max_smem_per_sm() -> int:
     """The bytes of shared memory in a multiprocessor of the current GPU; 0 without a GPU."""
-    return (
-        torch.cuda.get_device_properties().shared_memory_per_multiprocessor if get_device() == "cuda" else 0
-    )
+    has_gpu = get_device() == "cuda"
+    return torch.cuda.get_device_properties().shared_memory_per_multiprocessor if has_gpu else 0
 
 
 def get_max_ub_per_vector_core(use_simt: bool = True) -> int:

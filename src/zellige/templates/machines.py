@@ -49,9 +49,8 @@ def machine_for(target: str, device_index: int = 0, allows_tf32: bool = False) -
     if chip := "ascend" in target and targets.chip_of(targets.TargetName(*target.split(":")), device_index):
         return Machine(None, chip.multiprocessors, ascend=chip)
     if not target.startswith(("cuda", "simulator")):
-        return Machine(
-            None, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        )
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return Machine(None, cores or 1)
     arch, workers = targets.DEFAULT_ARCH, None
     if target.startswith("cuda") and torch.cuda.is_available():
         device = torch.cuda.get_device_properties(device_index)

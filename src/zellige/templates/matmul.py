@@ -209,9 +209,7 @@ def _in_tiles(a: Factor, b: Factor, out: Any, tiles: Tiles, epilogue: Epilogue, 
         row0, col0 = band.first, col * tiles.cols
         dtype = T.tfloat32 if tiles.in_tf32 else None
         a_tile, b_tile = a.tile(tiles.rows, tiles.depth, dtype), b.tile(tiles.cols, tiles.depth, dtype)
-        acc = T.alloc_fragment(
-            (tiles.cols, tiles.rows) if tiles.swapped else (tiles.rows, tiles.cols), a.accumulator
-        )
+        acc = T.alloc_fragment((tiles.rows, tiles.cols)[:: -1 if tiles.swapped else 1], a.accumulator)
         factors = Factor(a_tile, a.is_inner_last), Factor(b_tile, b.is_inner_last)
         left, right = factors[::-1] if tiles.swapped else factors
         loads = a.loader(band.batch, row0, a_tile), b.loader(band.batch, col0, b_tile)
@@ -286,26 +284,10 @@ def _add_splits(partials: Any, out: Any, epilogue: Epilogue) -> Grid:
     return Grid((T.ceildiv(n, _COMBINED_COLUMNS), m, math.prod(batches)), 128, body)
 
 
-def multiply(
-    a: Any,
-    b: Any,
-    out: Any,
-    schedule: Schedule,
-    transpose_a: bool = False,
-    transpose_b: bool = False,
-    epilogue: Epilogue = unchanged,
-    panel: int = 0,
-    row_axes: int = 0,
-) -> list[Grid]:
-    """The grids that, run in order, give `out = epilogue(op(a) @ op(b))` on the last two axes."""
-    left, right = Factor(a, not transpose_a, 0, row_axes), Factor(b, transpose_b, panel)
-    return multiply_factors(left, right, out, schedule, epilogue)
-
-
 def multiply_factors(
     left: Factor, right: Factor, out: Any, schedule: Schedule, epilogue: Epilogue, bands: Bands | None = None
 ) -> list[Grid]:
-    """`multiply`, for factors that may have their own ways to load a tile, and rows that tensors divide."""
+    """The grids that, run in order, give `out = epilogue(left @ right)` on the last two axes."""
     bands = bands or even_bands(out.shape[-2], left.depth, schedule)
     product: Callable[..., Grid] = _in_sweeps if isinstance(schedule, Sweep) else _in_tiles
     if schedule.splits == 1:

@@ -119,19 +119,15 @@ def fitted(machine: Machine, problem: Problem, tiles: Tiles, most_stages: int = 
 
 def few_rows(m: int, depth: int) -> list[Tiles]:
     """Tiles that hold all `m` rows with little padding, if they are few."""
-    heights = [rows for rows in _FEW_ROWS if rows >= m][:1]
-    return [
-        Tiles(rows, cols, depth, swapped=True, staged=rows > 16) for rows in heights for cols in (64, 128)
-    ]
+    rows = next((rows for rows in _FEW_ROWS if rows >= m), 0)
+    return [Tiles(rows, cols, depth, swapped=True, staged=rows > 16) for cols in (64, 128) if rows]
 
 
 def with_shifts(machine: Machine, m: int, shapes: Iterable[Tiles]) -> list[Tiles]:
     """`shapes`, and the shifted form of those that overhang much. Only Hopper's loads of zeros are slow."""
     plain = list(shapes)
-    ragged = [
-        tiles for tiles in plain if m > tiles.rows and -m % tiles.rows > m / 32
-    ] * machine.has_warpgroups
-    return plain + [tiles._replace(shifted=True) for tiles in ragged]
+    ragged = [tiles for tiles in plain if m > tiles.rows and -m % tiles.rows > m / 32]
+    return plain + [tiles._replace(shifted=True) for tiles in ragged if machine.has_warpgroups]
 
 
 def _shapes(machine: Machine, problem: Problem) -> Iterator[Tiles]:
@@ -201,9 +197,8 @@ def estimate_us(machine: Machine, problem: Problem, tiles: Tiles) -> float:
     loaded_rows: float = tiles.rows + tiles.cols
     if machine.has_warpgroups and (in_bytes <= 2 or tiles.in_halves or tiles.in_tf32):
         spare_rows, spare_cols = 0 if tiles.shifted else -m % tiles.rows, -n % tiles.cols
-        loaded_rows += (_PADDING_COST - 1) * (
-            spare_rows / min(down, waves) + spare_cols / min(across, 2 * waves)
-        )
+        padding = spare_rows / min(down, waves) + spare_cols / min(across, 2 * waves)
+        loaded_rows += (_PADDING_COST - 1) * padding
     limits_us = (
         waves * tiles.rows * tiles.cols * depth / _products_per_us(machine, problem, tiles, waves),
         waves * loaded_rows * depth * in_bytes / _BLOCK_BYTES_PER_US,
@@ -225,10 +220,8 @@ def gpu_sweep(machine: Machine, problem: Problem) -> Sweep:
         depth = _even_parts(problem.k, 256 * vector, _WARP * vector)
         return Sweep(rows, 2, depth, depth // vector)
     cols = 8 * vector
-    blocks = problem.batches * ceil_div(problem.n, cols)
-    splits = min(
-        next_power_of_two(ceil_div(4 * machine.workers, blocks)), next_power_of_two(problem.k // 512), 16
-    )
+    enough = ceil_div(4 * machine.workers, problem.batches * ceil_div(problem.n, cols))
+    splits = next_power_of_two(min(enough, problem.k // 512, 16))
     return Sweep(rows, cols, 64, 256, splits)
 
 
@@ -280,9 +273,8 @@ def with_runs(machine: Machine, problem: Problem, schedule: Schedule) -> Schedul
         return schedule
     if isinstance(schedule, Sweep):
         return schedule._replace(run=_SHORT_CHAIN // schedule.terms)
-    return schedule._replace(
-        run=deepest // schedule.splits * _SHORT_CHAIN // _LONGEST_CHAIN // schedule.depth
-    )
+    terms = deepest // schedule.splits * _SHORT_CHAIN // _LONGEST_CHAIN
+    return schedule._replace(run=terms // schedule.depth)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -46,9 +46,8 @@ class Held(NamedTuple):
 
 def choose_held(k: int, element_bytes: int, bits: int, most_threads: int = _MOST_THREADS) -> Held | None:
     """None if the row is too long for a block's registers, or too short for a warp. `bits` may be 0."""
-    count = (
-        ceil_div(k * bits, _CHUNK_WORDS * 32) * _WARP if bits else ceil_div(k * element_bytes, _VECTOR_BYTES)
-    )
+    chunks, vectors = ceil_div(k * bits, _CHUNK_WORDS * 32), ceil_div(k * element_bytes, _VECTOR_BYTES)
+    count = chunks * _WARP if bits else vectors
     for runs in (1 + (count > 128), 4, 8) if count >= _WARP and (element_bytes == 2 or not bits) else ():
         if (threads := align(ceil_div(count, runs), _WARP)) <= most_threads:
             return Held(PANEL if bits else _VECTORS // runs, runs, threads)

@@ -151,9 +151,8 @@ def _dot(word: Any, pairs: Any, row: Any, first: Any, bits: int) -> Any:
     mask, terms = (1 << bits) - 1, []
     for number, shift in enumerate(range(0, 16, bits)):
         pair = pairs[row, first + number * _TURNS]
-        terms.append(
-            (word >> shift & mask) * T.int32(T.int16(pair)) + (word >> shift + 16 & mask) * (pair >> 16)
-        )
+        even, odd = T.int32(T.int16(pair)), pair >> 16
+        terms.append((word >> shift & mask) * even + (word >> shift + 16 & mask) * odd)
     return sum(terms[1:], terms[0])
 
 

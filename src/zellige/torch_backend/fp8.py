@@ -23,8 +23,8 @@ from zellige.graph.dims import product
 from zellige.graph.nodes import Expr, as_expr
 from zellige.graph.types import TensorStructInfo
 from zellige.kernels import fp8_gemm, quant
-from zellige.kernels._matmul.scaled import choose_scaled, trace_fp8_gemm
-from zellige.kernels.quant._formats import scale_layout
+from zellige.kernels._calls import traced
+from zellige.kernels._matmul.scaled import choose_scaled
 from zellige.templates.machines import machine_for
 from zellige.torch_backend.operators import KernelCall, refuse_lost_gradients
 
@@ -66,8 +66,11 @@ _QUANTISE, _LINEAR = KernelCall(quantised_weight, "quantised_weight"), torch.ops
 
 @functools.cache
 def _gemm(tiles: Any, n: int, k: int, side: int, has_bias: bool, dtype: torch.dtype) -> Expr:
-    of_rows, of_weight = (scale_layout(block, torch.float32, False) for block in ((1, side), (side, side)))
-    return as_expr(trace_fp8_gemm(tiles, n, k, of_rows, of_weight, dtype if has_bias else None, None, dtype))
+    blank = functools.partial(torch.empty, device="meta")
+    # This stands for either factor, since only the weight's sizes and the scales' layout are compiled in.
+    x = blank(n, k, dtype=torch.float8_e4m3fn), blank(2, 2, dtype=torch.float32)
+    bias = blank(n, dtype=dtype) if has_bias else None
+    return as_expr(traced(fp8_gemm, x, x, bias, None, (1, side), (side, side), dtype, schedule=tiles))
 
 
 def _convert(target: Output, x: Expr, data: Expr, scales: Expr, bias: Expr | None, side: int) -> Expr:
@@ -83,7 +86,7 @@ def _convert(target: Output, x: Expr, data: Expr, scales: Expr, bias: Expr | Non
     rows = math.prod(usual_size(size) or 1 for size in example.shape[:-1])  # The tiles are right for any.
     tiles = choose_scaled(machine, rows, n, k, example.dtype.itemsize, side)
     operands = [reshape(narrow, (m, k)), reshape(scale, (m, k // side)), data, scales]
-    operands.append(conversions.filled((n,), 0, target.dtype) if bias is None else bias)
+    operands += [] if bias is None else [bias]
     kernel = _gemm(tiles, n, k, side, bias is not None, example.dtype)
     return R.call_tir(kernel, operands, TensorStructInfo((m, n), target.dtype))
 

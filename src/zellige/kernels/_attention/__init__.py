@@ -1,1 +1,1 @@
-"""Attention over batches, packed sequences and paged caches: `programs`, `operators`, and `layers` on top."""
+"""Attention over batches, packed sequences and paged caches: `operators`, and `layers` on top."""

@@ -7,13 +7,13 @@ import torch
 from zellige.kernels import config
 from zellige.kernels._attention import operators
 from zellige.kernels._checks import shape_of
-from zellige.kernels._dispatch import apply, layer
+from zellige.kernels._dispatch import apply, layer, needs_gradient
 
 
 def _run(q: Any, k: Any, v: Any, mask: Any, starts: Any, options: tuple[Any, ...], with_lse: bool) -> Any:
     if starts[0] is None:
-        return operators.attention(q, k, v, mask, options, with_lse)
-    return operators.varlen_attention(q, k, v, starts, options, with_lse)
+        return operators.attention(q, k, v, mask, None, options, with_lse)
+    return operators.varlen_attention(q, k, v, None, starts, options, with_lse)
 
 
 @layer
@@ -30,12 +30,13 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, out_grad: Any, lse_grad: Any) -> tuple[torch.Tensor | None, ...]:
-        saved = ctx.saved_tensors
+        q, k, v, mask, query_starts, key_starts, *results = ctx.saved_tensors
         in_order = torch.are_deterministic_algorithms_enabled() or config.get_deterministic_algorithms()
-        out_grad = torch.zeros_like(saved[6]) if out_grad is None else out_grad
+        out_grad = torch.zeros_like(results[0]) if out_grad is None else out_grad
         out_grad = out_grad if out_grad.stride(-1) == 1 else out_grad.contiguous()
-        lse_grad = None if lse_grad is None else lse_grad.contiguous()
-        gradients = operators.attention_backward(saved, out_grad, lse_grad, ctx.options, in_order)
+        results += out_grad, None if lse_grad is None else lse_grad.contiguous()
+        starts = None if query_starts is None else (query_starts, key_starts)
+        gradients = operators.attention_backward((q, k, v), mask, starts, results, ctx.options, in_order)
         return *gradients, *[None] * (3 + len(ctx.options))
 
 
@@ -43,12 +44,10 @@ def _attend(
     q: Any, k: Any, v: Any, mask: Any, starts: Any, options: tuple[Any, ...], return_lse: bool
 ) -> Any:
     # A mask gets no gradient, so one that needs it leaves the call to the operator, whose history raises.
-    if torch.is_grad_enabled() and not getattr(mask, "requires_grad", False):
-        for tensor in (q, k, v):
-            if getattr(tensor, "requires_grad", False):
-                results = apply("_Attention", q, k, v, mask, *starts, *options)
-                return results if return_lse else results[0]
-    results = _run(q, k, v, mask, starts, options, bool(return_lse))
+    if needs_gradient(q, k, v) and not needs_gradient(mask):
+        results = apply("_Attention", q, k, v, mask, *starts, *options)
+    else:
+        results = _run(q, k, v, mask, starts, options, bool(return_lse))
     return results[:2] if return_lse else results[0]
 
 
@@ -71,7 +70,7 @@ def attention(
     see no later key, and with `window` none that many positions away or more. With `softcap`, a score
     becomes `softcap * tanh(score / softcap)` before the mask. `return_lse` adds each query's log-sum-exp.
     """
-    return _attend(q, k, v, mask, (None, None), (causal, scale, window, softcap), return_lse)
+    return _attend(q, k, v, mask, (None, None), (bool(causal), scale, window, softcap), return_lse)
 
 
 def varlen_attention(
@@ -93,7 +92,7 @@ def varlen_attention(
     """
     shape_of(query_starts, "query_starts")
     starts = query_starts, query_starts if key_starts is None else key_starts
-    return _attend(q, k, v, None, starts, (causal, scale, window, softcap), return_lse)
+    return _attend(q, k, v, None, starts, (bool(causal), scale, window, softcap), return_lse)
 
 
 def paged_attention(
@@ -122,11 +121,9 @@ def paged_attention(
             return q.new_full((1,), factor, dtype=torch.float32)
         return factor[None] if isinstance(factor, torch.Tensor) and not factor.dim() else factor
 
-    is_single, options = len(shape_of(q, "q", 3, 4)) == 3, (causal, scale, window, softcap)
-    tensors = q[:, None] if is_single else q, (k_cache, v_cache), page_table, lengths
-    out, lse = operators.paged_attention(
-        *tensors, (as_row(k_scale), as_row(v_scale)), options, bool(return_lse)
-    )
+    is_single, options = len(shape_of(q, "q", 3, 4)) == 3, (bool(causal), scale, window, softcap)
+    tensors = k_cache, v_cache, page_table, lengths, as_row(k_scale), as_row(v_scale)
+    out, lse = operators.paged_attention(q[:, None] if is_single else q, *tensors, options, return_lse)
     if not return_lse:
         return out[:, 0] if is_single else out
     return (out[:, 0], lse[:, 0]) if is_single else (out, lse)

@@ -10,16 +10,18 @@ from typing import Any
 import torch
 
 import zellige.language as T
+from zellige.kernels import _calls as calls
+from zellige.kernels._calls import Form, tile_function
 from zellige.kernels._checks import MATRIX_FLOATS, dtype_among, one_of, reject, shape_of
-from zellige.kernels._dispatch import apply, compiled, empty, layer, only_allocates, operator
-from zellige.kernels._macros import floats, strided
+from zellige.kernels._dispatch import apply, empty, layer, needs_gradient, only_allocates, operator
+from zellige.kernels._macros import flat, shaped_like, strided
 from zellige.templates.grids import launch
 from zellige.templates.integers import next_power_of_two
 from zellige.templates.machines import machine_of
-from zellige.templates.matmul import Epilogue, multiply
+from zellige.templates.matmul import Epilogue, Factor, multiply_factors
 from zellige.templates.matmul_schedules import Schedule, choose
 
-_STRIP = 2048
+ROWS, _STRIP = T.dynamic("m"), 2048
 _ACTIVATIONS: dict[str | None, Callable[[Any], Any]] = {
     None: lambda x: x,
     "relu": lambda x: T.Select(x < 0, 0.0, x),
@@ -40,84 +42,67 @@ def _slope(activation: str, x: Any) -> Any:
     return gate + gate * (1 - gate) * x * linear * (1 + T.min(3 * cubic * x * x, 1e30))  # Not 0 * inf.
 
 
-def _trace_activate(activation: str, dtype: torch.dtype, is_backward: bool) -> Any:
-    check_epilogue(None, activation, dtype)
-    n, out_dtype = T.dynamic("n", "int64"), T.float32 if is_backward else dtype
-
-    @T.prim_func
-    def activate(sums: floats(n), grad: T.Tensor((n,), dtype), out: T.Tensor((n,), out_dtype)) -> None:
-        with T.Kernel(T.ceildiv(n, _STRIP), threads=256) as block:
-            for i in T.Parallel(_STRIP):
-                x = sums[at := block * _STRIP + i]
-                out[at] = _slope(activation, x) * grad[at] if is_backward else _ACTIVATIONS[activation](x)
-
-    return activate
-
-
-@operator()
-def activate(sums: torch.Tensor, grad: Any, activation: str, dtype: torch.dtype) -> torch.Tensor:
+@tile_function()
+def activate(sums: torch.Tensor, grad: torch.Tensor | None, activation: str, dtype: torch.dtype) -> Any:
     """The activation of float32 `sums` in `dtype`; or, given that result's `grad`, their gradient."""
-    out = empty(sums, sums.shape, dtype if grad is None else sums.dtype)
-    kernel = compiled(sums, _trace_activate, activation, dtype, grad is not None)
-    kernel(sums.view(-1), grad if grad is None else grad.view(-1), out.view(-1))
-    return out
-
-
-def check_epilogue(bias_dtype: torch.dtype | None, activation: str | None, out_dtype: torch.dtype) -> None:
-    dtype_among(bias_dtype or out_dtype, "bias" if bias_dtype else "out_dtype", MATRIX_FLOATS)
-    dtype_among(out_dtype, "out_dtype", MATRIX_FLOATS)
     one_of(activation, "activation", _ACTIVATIONS)
+    dtype_among(dtype, "out_dtype", MATRIX_FLOATS)
+    result = shaped_like(sums, out_dtype := dtype if grad is None else torch.float32)
+    sums, grad, out = map(flat, (sums, grad, result), (T.float32, dtype, out_dtype))
+    with T.Kernel(T.ceildiv(out.shape[0], _STRIP), threads=256) as block:
+        for i in T.Parallel(_STRIP):
+            x = sums[at := block * _STRIP + i]
+            out[at] = _ACTIVATIONS[activation](x) if grad is None else _slope(activation, x) * grad[at]
+    return result
 
 
 def bias_and_activation(bias: Any, activation: str | None) -> Epilogue:
+    one_of(activation, "activation", _ACTIVATIONS)
+
     def epilogue(total: Any, batch: tuple[Any, ...], row: Any, col: Any) -> Any:
         return _ACTIVATIONS[activation](total if bias is None else total + T.float32(bias[col]))
 
     return epilogue
 
 
-def trace_gemm(
-    schedule: Schedule,
-    dtype: torch.dtype,
-    n: int,
-    k: Any,
-    a_layout: tuple[int, bool, bool] = (2, False, True),
-    b_layout: tuple[int, bool, bool] = (2, True, True),
-    bias_dtype: torch.dtype | None = None,
-    activation: str | None = None,
-    out_dtype: torch.dtype | None = None,
-) -> Any:
-    """A layout is the rank, whether the matrices are transposed, and whether their last stride is 1.
-
-    A `k` of None is given at run time.
-    """
-    k = T.dynamic("k") if k is None else k
-    (a_rank, transpose_a, a_is_unit), (b_rank, transpose_b, b_is_unit) = a_layout, b_layout
-    dtype_among(dtype, "a", MATRIX_FLOATS)
-    check_epilogue(bias_dtype, activation, out_dtype or dtype)
-    m, batches = T.dynamic("m"), [T.dynamic(f"batch{axis}") for axis in range(max(a_rank, b_rank) - 2)]
-    a_shape = (*batches, *((k, m) if transpose_a else (m, k)))[-a_rank:]
-    b_shape = (*batches, *((n, k) if transpose_b else (k, n)))[-b_rank:]
-
-    @T.prim_func
-    def gemm(
-        a: strided("a", a_shape, dtype, a_is_unit),
-        b: strided("b", b_shape, dtype, b_is_unit),
-        bias: strided("bias", (n,), bias_dtype or dtype),
-        out: T.Tensor((*batches, m, n), T.dtype(out_dtype or dtype)),
-    ) -> None:
-        epilogue = bias_and_activation(bias if bias_dtype else None, activation)
-        launch(*multiply(a, b, out, schedule, transpose_a, transpose_b, epilogue))
-
-    return gemm
-
-
-def along_memory(x: torch.Tensor, is_transposed: bool) -> tuple[torch.Tensor, tuple[int, bool, bool]]:
-    """A view whose last axis is contiguous if either of the last two is, and its layout."""
+def _contiguous_axis(x: torch.Tensor) -> int:
     strides = x.stride()
-    if strides[-1] != 1 and strides[-2] == 1:
-        return x.mT, (len(strides), not is_transposed, True)
-    return x, (len(strides), is_transposed, bool(strides[-1] == 1))
+    return -1 if strides[-1] == 1 else -2 if strides[-2] == 1 else 0
+
+
+def open_factor(x: Any, shape: tuple[Any, ...], dtype: Any, is_inner_last: bool) -> Factor:
+    """An argument of that `shape`, as a view whose last axis is contiguous if either of the last two is."""
+    if (axis := calls.decided(_contiguous_axis, x)) == -2:
+        x, shape = calls.derived(x.name, torch.transpose, x, -1, -2), (*shape[:-2], shape[-1], shape[-2])
+    return Factor(calls.declare(x, strided(shape, dtype, axis != 0)), is_inner_last != (axis == -2))
+
+
+def _schedule(out: torch.Tensor, k: int, sums_tokens: bool, in_bytes: int, transpose_b: bool) -> Schedule:
+    shape, depth = tuple(out.shape), next_power_of_two(max(k, 64)) if sums_tokens else k
+    batches = math.prod(shape[:-2])
+    return choose(machine_of(out), shape[-2], shape[-1], depth, in_bytes, out.itemsize, transpose_b, batches)
+
+
+@calls.Program
+def gemm_into(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    bias: torch.Tensor | None,
+    out: torch.Tensor,
+    activation: str | None = None,
+    transpose_b: bool = False,
+    sums_tokens: bool = False,
+) -> None:
+    """A factor has all the batch axes of `out`, or none."""
+    ranks, dtype = [calls.rank_of(x) for x in (a, b)], calls.dtype_of(a, MATRIX_FLOATS)
+    k, n = T.dynamic("k") if sums_tokens else calls.extent_of(a, -1), calls.extent_of(b, -1 - transpose_b)
+    batches = [T.dynamic(f"batch{axis}") for axis in range(max(ranks) - 2)]
+    left = open_factor(a, (*batches, ROWS, k)[-ranks[0] :], dtype, True)
+    right = open_factor(b, (*batches, *((n, k) if transpose_b else (k, n)))[-ranks[1] :], dtype, transpose_b)
+    sums = calls.declare(out, Form((*batches, ROWS, n), MATRIX_FLOATS))
+    epilogue = bias_and_activation(calls.declare(bias, strided((n,), MATRIX_FLOATS)), activation)
+    schedule = calls.scheduled(_schedule, out, k, sums_tokens, dtype.itemsize, right.is_inner_last)
+    launch(*multiply_factors(left, right, sums, schedule, epilogue))
 
 
 def _broadcast_batches(
@@ -152,33 +137,24 @@ def dense_product(
     if depth != k:
         remedy = f" (or pass transpose_b={not transpose_b})" if n == k else ""
         reject("b", f"{k} {'columns' if transpose_b else 'rows'}, one for each column of a{remedy}", b)
-    if bias is not None:
-        shape_of(bias, "bias", 1)
-    dtype, batches = a.dtype, tuple(a_shape)[:-2]
-    dtype_among(out_dtype or dtype, "out_dtype" if out_dtype else "a", MATRIX_FLOATS)
+    dtype, batches = out_dtype or a.dtype, tuple(a_shape)[:-2]
+    dtype_among(dtype, "out_dtype" if out_dtype else "a", MATRIX_FLOATS)
     if len(b_shape) > 2:
         a, b, batches = _broadcast_batches(a, b)
-    result = out = empty(a, (*batches, m, n), out_dtype or dtype)
+    result = out = empty(a, (*batches, m, n), dtype)
     if len(a_shape) > len(b_shape) == 2 and a.is_contiguous():
-        m, batches = m * math.prod(batches), ()
-        a, out = a.view(m, k), out.view(m, n)
-    (a, a_layout), (b, b_layout) = along_memory(a, False), along_memory(b, bool(transpose_b))
-    if only_allocates():
-        return result
-    depth, fixed = (next_power_of_two(max(k, 64)), None) if sums_tokens else (k, k)
-    machine, bias_dtype = machine_of(a), None if bias is None else bias.dtype
-    schedule = choose(machine, m, n, depth, dtype.itemsize, out.itemsize, b_layout[1], math.prod(batches))
-    epilogue = bias_dtype, activation, out_dtype
-    compiled(a, trace_gemm, schedule, dtype, n, fixed, a_layout, b_layout, *epilogue)(a, b, bias, out)
+        a, out = a.view(rows := m * math.prod(batches), k), out.view(rows, n)
+    if not only_allocates():
+        gemm_into(a, b, bias, out, activation, transpose_b, sums_tokens)
     return result
 
 
 def _summed_product(
-    left: torch.Tensor, right: torch.Tensor, like: torch.Tensor, sums_tokens: bool
+    left: torch.Tensor, right: torch.Tensor, owner: torch.Tensor, sums_tokens: bool
 ) -> torch.Tensor:
-    """`left @ right`, summed over the batch axes that `like` lacks. They join the depth of the product."""
+    """`left @ right`, summed over the batch axes that `owner` lacks. They join the depth of the product."""
     batches = torch.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    rank, wanted = len(batches), (1,) * (len(batches) + 2 - like.dim()) + like.shape[:-2]
+    rank, wanted = len(batches), (1,) * (len(batches) + 2 - owner.dim()) + owner.shape[:-2]
     summed = [axis for axis in range(rank) if wanted[axis] != batches[axis]]
     kept = [axis for axis in range(rank) if axis not in summed]
     depth = math.prod([batches[axis] for axis in summed]) * left.shape[-1]
@@ -187,7 +163,7 @@ def _summed_product(
         moved = x.expand(*batches, -1, -1).permute(*kept, *summed, rank, rank + 1)
         return moved.reshape(*[batches[axis] for axis in kept], depth, x.shape[-1])
 
-    return _product(deepened(left.mT).mT, deepened(right), None, False, None, sums_tokens).view(like.shape)
+    return _product(deepened(left.mT).mT, deepened(right), None, False, None, sums_tokens).view(owner.shape)
 
 
 def in_common_dtype(a: Any, b: Any, grad: Any, out_dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
@@ -234,10 +210,6 @@ class _Activation(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         return activate(ctx.saved_tensors[0], grad.contiguous(), *ctx.options), None, None
-
-
-def needs_gradient(*values: Any) -> bool:
-    return torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in values)
 
 
 def _product(a: Any, b: Any, bias: Any, *options: Any) -> torch.Tensor:

@@ -5,73 +5,62 @@ from typing import Any
 import torch
 
 import zellige.language as T
+from zellige.kernels import _calls as calls
 from zellige.kernels import config
-from zellige.kernels._checks import MATRIX_FLOATS, dtype_among, not_empty, positive, shape_of
-from zellige.kernels._dispatch import apply, compiled, empty, layer, only_allocates, operator
-from zellige.kernels._macros import strided
-from zellige.kernels._matmul.dense import along_memory, in_common_dtype, needs_gradient
+from zellige.kernels._calls import Form, fixed, tile_function
+from zellige.kernels._checks import MATRIX_FLOATS, dtype_among, positive, shape_of
+from zellige.kernels._dispatch import apply, layer, needs_gradient
+from zellige.kernels._macros import like
+from zellige.kernels._matmul.dense import ROWS, in_common_dtype, open_factor
 from zellige.templates import grouped
 from zellige.templates.grids import launch
-from zellige.templates.machines import machine_of
-from zellige.templates.matmul import Factor, unchanged
-from zellige.templates.matmul_schedules import Problem, Schedule
+from zellige.templates.machines import Machine
+from zellige.templates.matmul import unchanged
+from zellige.templates.matmul_schedules import Problem
 from zellige.templates.matvec import Held, choose_held, expert_of, multiply_held
 
+EXPERTS = fixed("experts")
+ENDS: Any = Form((EXPERTS,), T.int32)
 
-def routing_of(psum: Any, alignment: int | None) -> tuple[int, int]:
-    """The number of experts, and the multiple at which the rows of each start."""
-    (experts,) = shape_of(psum, "psum_num_tokens_per_expert", 1)
-    not_empty("psum_num_tokens_per_expert", experts)
-    alignment = config.get_token_alignment() if alignment is None else alignment
+
+def alignment_of(given: int | None) -> int:
+    """The multiple at which the rows of each expert start."""
+    alignment = config.get_token_alignment() if given is None else given
     positive(alignment, "token_alignment")
-    return experts, alignment
+    return alignment
 
 
-def trace_grouped_gemm(
-    schedule: Any, dtype: Any, sizes: tuple[int, ...], layouts: Any, sums_rows: bool, out_dtype: Any
-) -> Any:
-    """`sizes` are the experts, the alignment, and the columns of `a` and `b`. Layouts are `gemm`'s."""
-    m, (experts, alignment, k, n) = T.dynamic("m"), sizes
-    (_, a_is_flipped, a_is_unit), (_, b_is_flipped, b_is_unit) = layouts
-    depth, batch = (m, ()) if sums_rows else (k, (experts,))
+def _schedule(machine: Machine, m: int, sizes: Problem, alignment: int, sums_rows: bool) -> Any:
+    if sums_rows:
+        return grouped.choose_by_expert(machine, sizes._replace(m=sizes.k, k=m))
+    is_by_row = machine.is_gpu and 0 < m <= sizes.batches and alignment == 1 and sizes.transpose_b
+    held = is_by_row and choose_held(sizes.k, sizes.in_bytes, 0)
+    return held or grouped.choose_grouped(machine, Problem(m, *sizes[1:]), alignment)
 
-    @T.prim_func
-    def grouped_gemm(
-        a: strided("a", (k, m) if a_is_flipped else (m, k), dtype, a_is_unit),
-        b: strided("b", (*batch, *((n, depth) if b_is_flipped else (depth, n))), dtype, b_is_unit),
-        psum_num_tokens_per_expert: T.Tensor((experts,), T.int32),
-        out: T.Tensor((experts, k, n) if sums_rows else (m, n), T.dtype(out_dtype)),
-    ) -> None:
-        factors = Factor(a, a_is_flipped == sums_rows), Factor(b, b_is_flipped)
-        routing = grouped.Routing(psum_num_tokens_per_expert, alignment, m)
+
+@tile_function(serves="grouped_gemm")
+def grouped_product(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    psum_num_tokens_per_expert: ENDS,
+    alignment: int,
+    sums_rows: bool,
+    dtype: Any,
+) -> torch.Tensor:
+    """`a[rows] @ b[expert]`, or if it `sums_rows`, `a[rows].T @ b[rows]` for each expert."""
+    k, n, experts = calls.extent_of(a, 1), calls.extent_of(b, -1), calls.known(EXPERTS)
+    left = open_factor(a, (ROWS, k), given := calls.dtype_of(a, MATRIX_FLOATS), not sums_rows)
+    right = open_factor(b, (ROWS, n) if sums_rows else (experts, k, n), given, False)
+    out = like(Form((experts, k, n) if sums_rows else (ROWS, n), dtype or given))
+    if calls.launches():
+        sizes = Problem(0, n, k, given.itemsize, out.dtype.bytes, right.is_inner_last, experts)
+        schedule = calls.scheduled(_schedule, calls.machine(), ROWS, sizes, alignment, sums_rows)
+        factors, routing = (left, right), grouped.Routing(psum_num_tokens_per_expert, alignment, ROWS)
         if isinstance(schedule, Held):
             launch(multiply_held(*factors, out, schedule, unchanged, lambda row, _: expert_of(routing, row)))
         else:
             template = grouped.sum_by_expert if sums_rows else grouped.multiply_grouped
             launch(*template(*factors, routing, out, schedule))
-
-    return grouped_gemm
-
-
-@operator(serves="grouped_gemm")
-def grouped_product(
-    a: Any, b: Any, psum: Any, alignment: int, sums_rows: bool, out_dtype: Any
-) -> torch.Tensor:
-    """`a[rows] @ b[expert]`, or if it `sums_rows`, `a[rows].T @ b[rows]` for each expert."""
-    (m, k), n, experts, dtype = a.shape, b.shape[-1], psum.shape[0], a.dtype
-    out = empty(a, (experts, k, n) if sums_rows else (m, n), out_dtype or dtype)
-    if only_allocates():
-        return out
-    (a, a_layout), (b, b_layout) = along_memory(a, False), along_memory(b, False)
-    machine, problem = machine_of(a), Problem(m, n, k, dtype.itemsize, out.itemsize, b_layout[1], experts)
-    if sums_rows:
-        schedule: Schedule | Held = grouped.choose_by_expert(machine, problem._replace(m=k, k=m))
-    else:
-        is_by_row = machine.is_gpu and 0 < m <= experts and alignment == 1 and all(b_layout)
-        held = is_by_row and choose_held(k, dtype.itemsize, 0)
-        schedule = held or grouped.choose_grouped(machine, problem, alignment)
-    constants = dtype, (experts, alignment, k, n), (a_layout, b_layout), sums_rows, out.dtype
-    compiled(a, trace_grouped_gemm, schedule, *constants)(a, b, psum, out)
     return out
 
 
@@ -120,5 +109,5 @@ def grouped_gemm(
     shape_of(b, "b", 3)
     dtype_among(a.dtype, "a", MATRIX_FLOATS)
     dtype_among(out_dtype or a.dtype, "out_dtype", MATRIX_FLOATS)
-    alignment = routing_of(psum_num_tokens_per_expert, token_alignment)[1]
+    alignment = alignment_of(token_alignment)
     return _product(a, b.mT if transpose_b else b, psum_num_tokens_per_expert, alignment, False, out_dtype)

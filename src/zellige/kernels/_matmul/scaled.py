@@ -2,29 +2,32 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 import zellige.language as T
-from zellige.kernels._checks import MATRIX_FLOATS, dtype_among, pair, reject, shape_of
-from zellige.kernels._dispatch import compiled, empty, only_allocates, operator
-from zellige.kernels._macros import strided
-from zellige.kernels._matmul.dense import bias_and_activation, check_epilogue
-from zellige.kernels._matmul.grouped import routing_of
-from zellige.kernels.quant._formats import E4M3, ScaleLayout, block_of, layout_of
+from zellige.kernels import _calls as calls
+from zellige.kernels._calls import Form, fixed, tile_function
+from zellige.kernels._checks import MATRIX_FLOATS, dtype_among, reject
+from zellige.kernels._macros import like, strided
+from zellige.kernels._matmul.dense import ROWS, bias_and_activation
+from zellige.kernels._matmul.grouped import ENDS, EXPERTS, alignment_of
+from zellige.kernels.quant._formats import E4M3, Scales, block_of, layout_of, scales_form
 from zellige.kernels.quant.types import QuantTensor
 from zellige.kernels.utils import ceil_div
 from zellige.templates import matmul_schedules as schedules
 from zellige.templates.grids import launch
 from zellige.templates.grouped import Routing, expert_bands, typical_share
-from zellige.templates.machines import Machine, machine_of
+from zellige.templates.machines import Machine
 from zellige.templates.matmul import Bands, Epilogue, even_bands, store_tile, unchanged
 from zellige.templates.matmul_schedules import ROW_BYTES, Problem, Tiles, cpu_tiles, cube_tiles, estimate_us
 
+_COLUMNS, _DEPTH = fixed("columns", least=0), fixed("depth", least=0)
 _PANEL_COLS = 128
 """A block's columns are multiplied this many at a time, so that the unscaled sums take few registers."""
-_LEAST_GROUP = 16
+_LEAST_GROUP, _FULL_ROWS = 16, T.GemmWarpPolicy.FullRow
 _MOST_SWAPPED_ROWS = 16
 """In the transposed product a thread needs the scales of a quarter of the rows."""
 
@@ -54,46 +57,52 @@ def choose_scaled(
 
 
 class _Scaled(NamedTuple):
+    """The declared data of an argument, and what is known of its scales."""
+
     data: Any
     sf: Any
-    layout: ScaleLayout
-    is_transposed: bool = False
+    block: tuple[int, int]
+    dtype: torch.dtype
+    col_major: bool
 
-    def scale(self, row: Any, inner: Any, *batch: Any) -> Any:
-        if self.is_transposed:
-            return self.sf[inner // self.layout.block[1], row]
-        return self.layout.read(self.sf, row, inner, *batch)
-
-
-def _passes_transposed(tiles: Tiles, layout: ScaleLayout) -> bool:
-    """Bulk copies take runs along a tensor's last axis, so column-major scales are given with that last."""
-    is_plain = (layout.block[0], layout.dtype) == (1, torch.float32)
-    return tiles.scaled_together > 1 and layout.col_major and is_plain
-
-
-def _row_scales(tiles: Tiles, layout: ScaleLayout, m: Any, k: int) -> Any:
-    if _passes_transposed(tiles, layout):
-        return strided("a_sf", layout.shape(m, k)[::-1], T.float32)
-    return layout.declare("a_sf", m, k)
+    def scales(self, tiles: Tiles | None = None) -> Callable[..., Any]:
+        """Declares them, and gives the function of a row, a column and a batch that reads one."""
+        form = scales_form(self.sf.name, self.data.shape, self.block, self.dtype, self.col_major)
+        is_plain = (self.block[0], self.dtype) == (1, torch.float32)
+        if not (tiles and tiles.scaled_together > 1 and self.col_major and is_plain):
+            return Scales(calls.declare(self.sf, form), self.block).read
+        # Bulk copies take runs along a tensor's last axis, so column-major scales are given with that last.
+        transposed = calls.derived(self.sf.name, torch.t, self.sf)
+        sf = calls.declare(transposed, strided(form.shape[::-1], T.float32))
+        return lambda row, inner: sf[inner // self.block[1], row]
 
 
+def _open(x: Any, block_size: Any, *outer: Any) -> _Scaled:
+    data, sf = calls.items_of(x, x.name, f"{x.name}_sf")
+    calls.dtype_of(data, (E4M3,))
+    if (block := block_of(block_size, f"{x.name}_block_size"))[1] % _LEAST_GROUP:
+        reject(f"{x.name}_block_size", f"a multiple of {_LEAST_GROUP} channels", block)
+    data = calls.declare(data, strided((*outer, _DEPTH), E4M3))
+    return _Scaled(data, sf, block, *layout_of(sf, len(data.shape)))
+
+
+@T.macro
 def _in_scaled_tiles(
     a: _Scaled, b: _Scaled, out: Any, tiles: Tiles, epilogue: Epilogue, bands: Bands
 ) -> None:
-    a = a._replace(is_transposed=_passes_transposed(tiles, a.layout))
+    scale_of_a, scale_of_b = a.scales(tiles), b.scales()
     rows, depth, together, (n, k) = tiles.rows, tiles.depth, tiles.scaled_together, b.data.shape[-2:]
     width, steps = min(tiles.cols, _PANEL_COLS), ceil_div(k, depth)
     offsets = list(range(0, tiles.cols, width))
-    is_listed = b.layout.block[0] % width == 0 and steps <= schedules.MOST_LISTED_STEPS
+    is_listed = b.block[0] % width == 0 and steps <= schedules.MOST_LISTED_STEPS
 
     def ordered(of_rows: Any, of_columns: Any) -> tuple[Any, Any]:
         return (of_columns, of_rows) if tiles.swapped else (of_rows, of_columns)
 
     def as_stored(row: Any, step: Any) -> tuple[Any, Any]:
-        return (step, row) if a.layout.col_major else (row, step)
+        return (step, row) if a.col_major else (row, step)
 
-    @T.macro
-    def body(col: Any, row: Any) -> None:
+    with T.Kernel(ceil_div(n, tiles.cols), bands.count, threads=tiles.threads) as (col, row):
         band = bands.find(row, ())
         row0, col0 = band.first, col * tiles.cols
         a_tile = T.alloc_shared((rows, depth), a.data.dtype)
@@ -116,96 +125,46 @@ def _in_scaled_tiles(
             for panel, (offset, total) in enumerate(zip(offsets, totals, strict=True)):
                 factors = ordered(a_tile, b_tile[offset : offset + width, :])
                 # Tensor cores add fp8 products with too few bits to carry a sum across steps.
-                T.gemm(
-                    *factors, unscaled, transpose_B=True, policy=T.GemmWarpPolicy.FullRow, clear_accum=True
-                )
+                T.gemm(*factors, unscaled, transpose_B=True, policy=_FULL_ROWS, clear_accum=True)
                 listed = b_scale[panel] if is_listed else None
                 for major, minor in T.Parallel(*total.shape):
                     i, j = ordered(major, minor)
-                    scale = listed if is_listed else b.scale(col0 + offset + j, step * depth, *band.batch)
+                    scale = listed if is_listed else scale_of_b(col0 + offset + j, step * depth, *band.batch)
                     total[major, minor] += unscaled[major, minor] * (a_scale[i] * scale)
 
         for panel, offset in enumerate(offsets):
             T.clear(totals[panel])
             if is_listed:
                 for step in T.Parallel(steps):
-                    b_scales[panel, step] = b.scale(col0 + offset, step * depth, *band.batch)
+                    b_scales[panel, step] = scale_of_b(col0 + offset, step * depth, *band.batch)
         for trip in T.Pipelined(T.ceildiv(band.depth, depth * together), num_stages=tiles.stages):
             for major, minor in T.Parallel(*a_scales.shape):
                 i, part = as_stored(major, minor)
-                a_scales[major, minor] = a.scale(row0 + i, (trip * together + part) * depth)
+                a_scales[major, minor] = scale_of_a(row0 + i, (trip * together + part) * depth)
             for part in T.unroll(together) if together > 1 else [0]:
                 if steps % together == 0 or trip * together + part < steps:
                     add(trip * together + part, part)
         store_tile(totals, out, (), row, band, col0, tiles, epilogue)
 
-    with T.Kernel(ceil_div(n, tiles.cols), bands.count, threads=tiles.threads):
-        body(*T.get_block_bindings())
+
+def _schedule(
+    machine: Machine, m: int, sizes: tuple[int, ...], experts: int = 0, alignment: int = 0
+) -> Tiles:
+    if not experts:
+        return choose_scaled(machine, m, *sizes)
+    rows, busy = typical_share(m, experts, alignment)
+    return choose_scaled(machine, rows, *sizes, busy)._replace(shifted=False)
 
 
-def trace_fp8_gemm(
-    tiles: Tiles,
-    n: int,
-    k: int,
-    a_scales: ScaleLayout,
-    b_scales: ScaleLayout,
-    bias_dtype: torch.dtype | None = None,
-    activation: str | None = None,
-    out_dtype: torch.dtype = torch.bfloat16,
-) -> Any:
-    check_epilogue(bias_dtype, activation, out_dtype)
-    m = T.dynamic("m")
-
-    @T.prim_func
-    def fp8_gemm(
-        a: strided("a", (m, k), E4M3),
-        a_sf: _row_scales(tiles, a_scales, m, k),
-        b: strided("b", (n, k), E4M3),
-        b_sf: b_scales.declare("b_sf", n, k),
-        bias: T.Tensor((n,), T.dtype(bias_dtype or out_dtype)),
-        out: T.Tensor((m, n), T.dtype(out_dtype)),
-    ) -> None:
-        epilogue = bias_and_activation(bias if bias_dtype else None, activation)
-        factors = _Scaled(a, a_sf, a_scales), _Scaled(b, b_sf, b_scales)
-        _in_scaled_tiles(*factors, out, tiles, epilogue, even_bands(m, k, tiles))
-
-    return fp8_gemm
+def _result_and_tiles(a: _Scaled, b: _Scaled, dtype: torch.dtype, *routing: int) -> tuple[Any, Any]:
+    """There are no tiles if the call only allocates."""
+    dtype_among(dtype, "out_dtype", MATRIX_FLOATS)
+    n, k = b.data.shape[-2:]
+    out, sizes = like(Form((ROWS, n), dtype)), (n, k, dtype.itemsize, math.gcd(a.block[1], b.block[1]))
+    return out, calls.launches() and calls.scheduled(_schedule, calls.machine(), ROWS, sizes, *routing)
 
 
-def trace_fp8_grouped_gemm(
-    tiles: Tiles, shape: Any, a_scales: ScaleLayout, b_scales: ScaleLayout, alignment: int, out_dtype: Any
-) -> Any:
-    m, (experts, n, k) = T.dynamic("m"), shape
-
-    @T.prim_func
-    def fp8_grouped_gemm(
-        a: strided("a", (m, k), E4M3),
-        a_sf: _row_scales(tiles, a_scales, m, k),
-        b: strided("b", shape, E4M3),
-        b_sf: b_scales.declare("b_sf", n, k, experts),
-        psum_num_tokens_per_expert: T.Tensor((experts,), T.int32),
-        out: T.Tensor((m, n), T.dtype(out_dtype)),
-    ) -> None:
-        plan, bands = expert_bands(Routing(psum_num_tokens_per_expert, alignment, m), tiles.rows, k)
-        launch(plan)
-        _in_scaled_tiles(_Scaled(a, a_sf, a_scales), _Scaled(b, b_sf, b_scales), out, tiles, unchanged, bands)
-
-    return fp8_grouped_gemm
-
-
-def _open(
-    x: Any, name: str, block_size: Any, rank: int = 2
-) -> tuple[torch.Tensor, torch.Tensor, ScaleLayout]:
-    data, sf = pair(x, name)
-    shape_of(data, name, rank)
-    dtype_among(data.dtype, name, (E4M3,))
-    block = block_of(block_size, f"{name}_block_size")
-    if block[1] % _LEAST_GROUP:
-        reject(f"{name}_block_size", f"a multiple of {_LEAST_GROUP} channels", block)
-    return data, sf, layout_of(sf, f"{name}_sf", block, rank)
-
-
-@operator()
+@tile_function()
 def fp8_gemm(
     a: QuantTensor,
     b: QuantTensor,
@@ -219,50 +178,32 @@ def fp8_gemm(
 
     Each is a pair of e4m3 data and scales in any layout that `per_token_cast` or `per_block_cast` gives.
     """
-    (a_data, a_sf, a_scales) = _open(a, "a", a_block_size)
-    (b_data, b_sf, b_scales) = _open(b, "b", b_block_size)
-    (m, k), (n, depth) = a_data.shape, b_data.shape
-    if depth != k:
-        reject("b", f"{k} columns, one for each column of a", b_data)
-    if bias is not None:
-        shape_of(bias, "bias", 1)
-    dtype_among(out_dtype, "out_dtype", MATRIX_FLOATS)
-    out = empty(a_data, (m, n), out_dtype)
-    if only_allocates():
-        return out
-    group = math.gcd(a_scales.block[1], b_scales.block[1])
-    tiles = choose_scaled(machine_of(out), m, n, k, out_dtype.itemsize, group)
-    a_sf = a_sf.T if _passes_transposed(tiles, a_scales) else a_sf
-    epilogue = None if bias is None else bias.dtype, activation, out_dtype
-    kernel = compiled(out, trace_fp8_gemm, tiles, n, k, a_scales, b_scales, *epilogue)
-    kernel(a_data, a_sf, b_data, b_sf, bias, out)
+    left, right = _open(a, a_block_size, ROWS), _open(b, b_block_size, _COLUMNS)
+    if calls.extent_of(weight := calls.items_of(b)[0], 1) != (k := left.data.shape[1]):
+        reject("b", f"{k} columns, one for each column of a", calls.example(weight))
+    epilogue = bias_and_activation(calls.declare(bias, Form((_COLUMNS,), MATRIX_FLOATS)), activation)
+    out, tiles = _result_and_tiles(left, right, out_dtype)
+    if tiles:
+        _in_scaled_tiles(left, right, out, tiles, epilogue, even_bands(ROWS, k, tiles))
     return out
 
 
-@operator()
+@tile_function()
 def fp8_grouped_gemm(
     a: QuantTensor,
     b: QuantTensor,
-    psum_num_tokens_per_expert: torch.Tensor,
+    psum_num_tokens_per_expert: ENDS,
     token_alignment: int | None = None,
     a_block_size: tuple[int, int] = (1, 128),
     b_block_size: tuple[int, int] = (128, 128),
     out_dtype: torch.dtype = torch.bfloat16,
 ) -> torch.Tensor:
     """`grouped_gemm` for quantised rows `(M, K)` and weights `(experts, N, K)`, as `fp8_gemm` takes them."""
-    (a_data, a_sf, a_scales) = _open(a, "a", a_block_size)
-    (b_data, b_sf, b_scales) = _open(b, "b", b_block_size, 3)
-    (m, _), (experts, n, k) = a_data.shape, b_data.shape
-    alignment = routing_of(psum_num_tokens_per_expert, token_alignment)[1]
-    dtype_among(out_dtype, "out_dtype", MATRIX_FLOATS)
-    out = empty(a_data, (m, n), out_dtype)
-    if only_allocates():
-        return out
-    group = math.gcd(a_scales.block[1], b_scales.block[1])
-    machine, (rows, busy) = machine_of(out), typical_share(m, experts, alignment)
-    tiles = choose_scaled(machine, rows, n, k, out_dtype.itemsize, group, busy)._replace(shifted=False)
-    a_sf = a_sf.T if _passes_transposed(tiles, a_scales) else a_sf
-    constants = tiles, (experts, n, k), a_scales, b_scales, alignment, out_dtype
-    kernel = compiled(out, trace_fp8_grouped_gemm, *constants)
-    kernel(a_data, a_sf, b_data, b_sf, psum_num_tokens_per_expert, out)
+    left, right = _open(a, a_block_size, ROWS), _open(b, b_block_size, EXPERTS, _COLUMNS)
+    routing = Routing(psum_num_tokens_per_expert, calls.decided(alignment_of, token_alignment), ROWS)
+    out, tiles = _result_and_tiles(left, right, out_dtype, calls.known(EXPERTS), routing.alignment)
+    if tiles:
+        plan, bands = expert_bands(routing, tiles.rows, left.data.shape[1])
+        launch(plan)
+        _in_scaled_tiles(left, right, out, tiles, unchanged, bands)
     return out

@@ -6,20 +6,11 @@ from typing import Any
 import torch
 
 import zellige.language as T
+from zellige.kernels import _calls as calls
 from zellige.kernels import _macros as macros
-from zellige.kernels import config
+from zellige.kernels._calls import HIDDEN, STREAMS, TOKENS, fixed, tile_function, tiler
 from zellige.kernels._checks import reject
-from zellige.kernels._macros import PartialSums, fill, floats, halves, like, strided, total, zeros
-from zellige.kernels._tile_functions import (
-    HIDDEN,
-    STREAMS,
-    TOKEN_MASK,
-    TOKENS,
-    fixed,
-    machine,
-    tile_function,
-    tiler,
-)
+from zellige.kernels._macros import TOKEN_MASK, PartialSums, fill, floats, halves, like, strided, total, zeros
 from zellige.kernels._tile_sizes import VECTOR
 from zellige.kernels.utils import next_power_of_two
 
@@ -38,8 +29,8 @@ def fused_weight(weight_hidden: _WEIGHT, weight_embed: _WEIGHT) -> torch.Tensor:
 
 @tile_function("hidden_states", only_if="inplace")
 def engram_gate_fwd(
-    hidden_states: strided("hidden_states", (TOKENS, STREAMS, HIDDEN), T.bfloat16),
-    kv: strided("kv", (TOKENS, STREAMS + 1, HIDDEN), T.bfloat16),
+    hidden_states: strided((TOKENS, STREAMS, HIDDEN), T.bfloat16),
+    kv: strided((TOKENS, STREAMS + 1, HIDDEN), T.bfloat16),
     weight_fused: _FUSED,
     eps: T.float32,
     clamp_value: T.float32,
@@ -86,7 +77,7 @@ def engram_gate_fwd(
     return output, *(saved or [None] * 4)
 
 
-@tile_function(per_machine=True)
+@tile_function()
 def engram_gate_bwd(
     grad_out: halves(TOKENS, STREAMS, HIDDEN),
     hidden_states: halves(TOKENS, STREAMS, HIDDEN),
@@ -100,15 +91,15 @@ def engram_gate_bwd(
     image_token_mask: TOKEN_MASK = None,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """`(grad_x, grad_kv, grad_w_partial)`. The last is for `grad_w_reduce`."""
-    (streams, hidden), workers = weight_fused.shape, config.get_num_sms()
+    (streams, hidden), workers = weight_fused.shape, calls.num_sms()
     grad_x, grad_kv, each = like(hidden_states), like(kv), list(range(streams))
     grad_w_partial = like(floats(workers, streams, hidden))
     tile = tiler().whole_rows(hidden, VECTOR, threads=min(max(4 * next_power_of_two(hidden), 128), 1024))
     # The sums of all streams would spill from the registers, so as many as fit stay in shared memory.
     # The factors and one reduction's scratch need room there too.
-    in_shared = 0
-    if machine().is_gpu and tile.chunks == 1:
-        room = machine().shared_bytes // T.float32.bytes - 3 * tile.rows * streams
+    in_shared, machine = 0, calls.machine()
+    if machine.is_gpu and tile.chunks == 1:
+        room = machine.shared_bytes // T.float32.bytes - 3 * tile.rows * streams
         in_shared = room // math.prod(tile.shape) - 1
     # If room is left, `grad_out` waits there for the second pass, since the cache loses some of it.
     stages = in_shared >= 1.5 * streams

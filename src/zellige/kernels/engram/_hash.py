@@ -3,24 +3,24 @@
 import torch
 
 import zellige.language as T
-from zellige.kernels._macros import like
-from zellige.kernels._tile_functions import TOKEN_MASK, TOKENS, fixed, tile_function, tiler
+from zellige.kernels._calls import TOKENS, Form, fixed, tile_function, tiler
+from zellige.kernels._macros import TOKEN_MASK, like
 
 _LAYERS, _ORDERS, _TABLES = T.dynamic("layers"), fixed("orders"), fixed("tables")
 
 
 @tile_function()
 def engram_hash(
-    ngram_token_ids: T.Tensor((TOKENS, _ORDERS + 1), T.int32),
-    multipliers: T.Tensor((_LAYERS, _ORDERS + 1), T.int64),
-    vocab_sizes: T.Tensor((_LAYERS, _ORDERS, _TABLES), T.int32),
-    offsets: T.Tensor((_LAYERS, _ORDERS * _TABLES), T.int32),
+    ngram_token_ids: Form((TOKENS, _ORDERS + 1), T.int32),
+    multipliers: Form((_LAYERS, _ORDERS + 1), T.int64),
+    vocab_sizes: Form((_LAYERS, _ORDERS, _TABLES), T.int32),
+    offsets: Form((_LAYERS, _ORDERS * _TABLES), T.int32),
     image_token_mask: TOKEN_MASK = None,
 ) -> torch.Tensor:
     """For each layer and token, one row in each table of each n-gram length; -1 for image tokens."""
     (layers, orders, tables), cols = vocab_sizes.shape, offsets.shape[1]
     tile, places = tiler().tokens(cols, 2), list(range(1, orders + 1))
-    out, mask = like(T.Tensor((layers, TOKENS, cols), T.int32)), image_token_mask
+    out, mask = like(Form((layers, TOKENS, cols), T.int32)), image_token_mask
     with T.Kernel(tile.down(TOKENS), layers, threads=tile.threads) as (block, layer):
         for i, c in T.Parallel(*tile.shape):
             row = block * tile.rows + i

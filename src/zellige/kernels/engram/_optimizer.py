@@ -5,60 +5,47 @@ from typing import Any
 import torch
 
 import zellige.language as T
+from zellige.kernels import _calls as calls
 from zellige.kernels import _macros as macros
-from zellige.kernels import config
-from zellige.kernels._checks import dtype_among, reject, shape_of
-from zellige.kernels._dispatch import empty, operator, program
+from zellige.kernels._calls import WIDTH, Form, tile_function, tiler
+from zellige.kernels._checks import PLAIN_FLOATS, reject, shape_of
 from zellige.kernels._macros import by_token, floats, strided
-from zellige.kernels._tile_functions import WIDTH, tile_function, tiler
-from zellige.kernels._tile_sizes import Tile, Tiler
+from zellige.kernels._tile_sizes import Tile
 
 _WORKERS_PER_SM = 3
 _ROWS = T.dynamic("rows")
-_MATRIX: Any = strided("matrix", (_ROWS, WIDTH), T.float32)
+_MATRIX: Any = strided((_ROWS, WIDTH), T.float32)
 
 
-@program
-def _momentum_program(
-    tiler: Tiler, rank: int, incoming: torch.dtype, kept: torch.dtype, nesterov: bool
-) -> Any:
-    dtype_among(incoming, "grad")
-    dtype_among(kept, "momentum_buffer")
-    shape, tile = macros.leading_axes(rank), tiler.flat(8)
-
-    @T.prim_func
-    def momentum_update(
-        momentum_buffer: T.Tensor(shape, kept),
-        grad: T.Tensor(shape, incoming),
-        beta1: T.float32,
-        complement: T.float32,
-        out: floats(*shape),
-    ) -> None:
-        momenta, grads, results = (by_token(tensor, shape) for tensor in (momentum_buffer, grad, out))
-        with T.Kernel(T.ceildiv(grads.shape[0], tile.cols), threads=tile.threads) as block:
-            for j in T.Parallel(tile.cols):
-                at = T.int64(block) * tile.cols + j
-                new_grad = T.float32(grads[at])
-                momentum = T.ieee_fmaf(T.float32(momenta[at]), beta1, complement * new_grad)
-                momenta[at] = momentum
-                results[at] = T.ieee_fmaf(new_grad, complement, beta1 * momentum) if nesterov else momentum
-
-    return momentum_update
+def _shaped_like(grad: Any, momentum_buffer: torch.Tensor) -> Any:
+    is_same = shape_of(grad, "grad") == momentum_buffer.shape
+    is_viewed = not is_same and grad.numel() == momentum_buffer.numel() and grad.is_contiguous()
+    return grad.view(momentum_buffer.shape) if is_viewed else grad
 
 
-@operator("momentum_buffer")
+def _complement(beta1: Any) -> float:
+    """It is subtracted in double precision."""
+    return 1.0 - beta1 if isinstance(beta1, int | float) else reject("beta1", "a number", beta1)
+
+
+@tile_function("momentum_buffer")
 def engram_sinkhorn_momentum_update(
-    grad: torch.Tensor, momentum_buffer: torch.Tensor, beta1: float, nesterov: bool = True
+    grad: torch.Tensor, momentum_buffer: torch.Tensor, beta1: T.float32, nesterov: bool = True
 ) -> torch.Tensor:
     """Update the momentum in place, and return the float32 direction to step in."""
-    shape = shape_of(momentum_buffer, "momentum_buffer")
-    if shape_of(grad, "grad") != shape and grad.numel() == momentum_buffer.numel() and grad.is_contiguous():
-        grad = grad.view(shape)
-    if not isinstance(beta1, int | float):
-        reject("beta1", "a number", beta1)
-    out = empty(momentum_buffer, shape, torch.float32)
-    kernel = _momentum_program(out, len(shape), grad.dtype, momentum_buffer.dtype, bool(nesterov))
-    kernel(momentum_buffer, grad, beta1, 1.0 - beta1, out)
+    shape, tile = macros.leading_axes(calls.rank_of(momentum_buffer)), tiler().flat(8)
+    incoming = Form(shape, calls.dtype_of(grad, PLAIN_FLOATS))
+    grad = calls.declare(calls.derived("grad", _shaped_like, grad, momentum_buffer), incoming)
+    kept, out = calls.declare(momentum_buffer, Form(shape, PLAIN_FLOATS)), macros.like(floats(*shape))
+    complement = calls.declare(calls.derived("complement", _complement, beta1), T.float32)
+    momenta, grads, results = (by_token(tensor, shape) for tensor in (kept, grad, out))
+    with T.Kernel(T.ceildiv(grads.shape[0], tile.cols), threads=tile.threads) as block:
+        for j in T.Parallel(tile.cols):
+            at = T.int64(block) * tile.cols + j
+            new_grad = T.float32(grads[at])
+            momentum = T.ieee_fmaf(T.float32(momenta[at]), beta1, complement * new_grad)
+            momenta[at] = momentum
+            results[at] = T.ieee_fmaf(new_grad, complement, beta1 * momentum) if nesterov else momentum
     return out
 
 
@@ -101,7 +88,7 @@ def engram_sinkhorn_step(
     matrix: _MATRIX, row_scale: floats(_ROWS), col_scale: floats(WIDTH), eps: T.float32
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Divide `row_scale` by each scaled row's norm. Returns the norms, and partial squared column norms."""
-    workers, width = _WORKERS_PER_SM * config.get_num_sms(), matrix.shape[1]
+    workers, width = _WORKERS_PER_SM * calls.num_sms(), matrix.shape[1]
     row_norm, partial = macros.like(row_scale), macros.like(floats(workers, width))
     tile = tiler().whole_rows(width, 16, threads=256)
     with T.Kernel(workers, threads=tile.threads) as worker:
@@ -126,7 +113,7 @@ def engram_sinkhorn_step_reduce(
 ) -> None:
     """Overwrite `col_sumsq` with the sum of the partials, taken in a fixed order."""
     workers, width = col_sumsq_partial.shape
-    tile = tiler().columns(width, _WORKERS_PER_SM * config.get_num_sms())
+    tile = tiler().columns(width, _WORKERS_PER_SM * calls.num_sms())
     with T.Kernel(tile.chunks, threads=tile.threads) as block:
         col0 = block * tile.cols
         sums = macros.column_sums(tile, workers, lambda row, j: col_sumsq_partial[row, col0 + j])

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 import zellige.language as T
+from zellige.kernels import _calls as calls
 from zellige.kernels import _macros as macros
-from zellige.kernels._checks import not_empty, reject, shape_of
-from zellige.kernels._dispatch import operator, program
+from zellige.kernels._calls import STREAMS, TOKENS, tile_function, tiler
+from zellige.kernels._checks import not_empty, positive, reject, shape_of
+from zellige.kernels._dispatch import operator
 from zellige.kernels._macros import by_token, floats, halves
-from zellige.kernels._tile_functions import STREAMS, TOKENS, tile_function, tiler
-from zellige.kernels._tile_sizes import Tiler
 from zellige.kernels.mhc._mixes import MIXES, SECTIONS, activate
 from zellige.kernels.mhc._projection import SPLITS, sum_of_splits
 from zellige.kernels.mhc._sinkhorn import balance, softmax
@@ -39,7 +39,9 @@ def mhc_pre_big_fuse_fwd(
     n_splits: int = 16,
 ) -> None:
     """Everything before a layer: reduce the partials, split the mixes, run Sinkhorn, apply the first mix."""
-    (_, streams, hidden), pre_mix, logits = residual.shape, macros.like(post_mix), macros.like(comb_mix)
+    positive(sinkhorn_repeat, "sinkhorn_repeat")
+    _, streams, hidden = residual.shape
+    pre_mix, logits = T.alloc_global(post_mix.shape, T.float32), T.alloc_global(comb_mix.shape, T.float32)
     few, wide = tiler().tokens(streams * streams, 2), tiler().stream(hidden, 16)
 
     @T.macro
@@ -69,37 +71,33 @@ def mhc_pre_big_fuse_fwd(
                 layer_input[row, col] = weigh(pre_mix, row, column_of(residual, row, col))
 
 
-@program
-def _recompute_program(tiler: Tiler, rank: int, streams: int, hidden: int, pres: int, posts: int) -> Any:
-    lead, tile = macros.leading_axes(rank), tiler.stream(hidden, 8)
+@calls.Program
+def _recompute(initial_residual: torch.Tensor, lists: Sequence[Sequence[torch.Tensor]]) -> None:
+    """`lists` are the other arguments of `mhc_multilayer_recompute`."""
+    lead = macros.leading_axes(calls.rank_of(initial_residual) - 2)
+    streams, hidden = (calls.extent_of(initial_residual, axis) for axis in (-2, -1))
+    mix, narrow, wide = floats(*lead, streams, 1), halves(*lead, hidden), halves(*lead, streams, hidden)
+    first, forms = calls.declare(initial_residual, wide), (mix, narrow, mix, floats(*lead, streams, streams))
+    pre_mixes, outputs, post_mixes, comb_mixes, inputs, residuals = (
+        [calls.declare(entry, form) for entry in calls.items_of(entries)]
+        for entries, form in zip(calls.items_of(lists), (*forms, narrow, wide), strict=True)
+    )
 
-    @T.prim_func
-    def recompute(
-        initial_residual: halves(*lead, streams, hidden),
-        pre_mix_list: [floats(*lead, streams, 1)] * pres,
-        layer_output_list: [halves(*lead, hidden)] * posts,
-        post_mix_list: [floats(*lead, streams, 1)] * posts,
-        comb_mix_list: [floats(*lead, streams, streams)] * posts,
-        layer_input_list: [halves(*lead, hidden)] * pres,
-        residual_list: [halves(*lead, streams, hidden)] * posts,
-    ) -> None:
-        @T.macro
-        def visit(row: Any, col: Any) -> None:
-            column = column_of(by_token(initial_residual, lead, streams, hidden), row, col)
-            for layer, pre_mix in enumerate(pre_mix_list):
-                layer_input = by_token(layer_input_list[layer], lead, hidden)
-                layer_input[row, col] = weigh(by_token(pre_mix, lead, streams), row, column)
-                if layer < posts:
-                    post = by_token(post_mix_list[layer], lead, streams)
-                    comb = by_token(comb_mix_list[layer], lead, streams, streams)
-                    value = T.float32(by_token(layer_output_list[layer], lead, hidden)[row, col])
-                    rounded = [T.bfloat16(value) for value in after_layer(post, comb, row, value, column)]
-                    store_column(by_token(residual_list[layer], lead, streams, hidden), row, col, rounded)
-                    column = [T.float32(value) for value in rounded]
+    @T.macro
+    def visit(row: Any, col: Any) -> None:
+        column = column_of(by_token(first, lead, streams, hidden), row, col)
+        for layer, pre_mix in enumerate(pre_mixes):
+            layer_input = by_token(inputs[layer], lead, hidden)
+            layer_input[row, col] = weigh(by_token(pre_mix, lead, streams), row, column)
+            if layer < len(outputs):
+                post = by_token(post_mixes[layer], lead, streams)
+                comb = by_token(comb_mixes[layer], lead, streams, streams)
+                value = T.float32(by_token(outputs[layer], lead, hidden)[row, col])
+                rounded = [T.bfloat16(value) for value in after_layer(post, comb, row, value, column)]
+                store_column(by_token(residuals[layer], lead, streams, hidden), row, col, rounded)
+                column = [T.float32(value) for value in rounded]
 
-        macros.for_each(tile, math.prod(lead), visit)
-
-    return recompute
+    macros.for_each(tiler().stream(hidden, 8), math.prod(lead), visit)
 
 
 def _dense_entries(entries: Any, name: str, count: int, like: Any, shape: Any, dtype: Any) -> list[Any]:
@@ -150,5 +148,4 @@ def mhc_multilayer_recompute(
     ]
     for start in range(0, pres, _LAYERS_PER_LAUNCH):
         parts = [entries[start : start + _LAYERS_PER_LAUNCH] for entries in lists]
-        kernel = _recompute_program(residual, len(lead), streams, hidden, len(parts[0]), len(parts[1]))
-        kernel(lists[-1][start - 1] if start else residual, *[entry for part in parts for entry in part])
+        _recompute(lists[-1][start - 1] if start else residual, parts)

@@ -3,9 +3,9 @@
 from typing import Any
 
 import zellige.language as T
-from zellige.kernels import config
+from zellige.kernels import _calls as calls
+from zellige.kernels._calls import STREAMS, TOKENS, count, tile_function, tiler
 from zellige.kernels._macros import column_sums, floats, fold_rows, sigmoid, strided, write_each, zeros
-from zellige.kernels._tile_functions import STREAMS, TOKENS, count, tile_function, tiler
 from zellige.kernels._tile_sizes import Tile
 
 SECTIONS = 3
@@ -24,7 +24,7 @@ def activate(section: int, z: Any, pre_eps: Any, post_mult: Any) -> Any:
 
 @tile_function("pre_layer_mix", "post_layer_mix", "comb_res_mix")
 def mhc_pre_split_mixes_fwd(
-    input_mixes: strided("input_mixes", (TOKENS, MIXES), T.float32),
+    input_mixes: strided((TOKENS, MIXES), T.float32),
     mhc_scale: floats(SECTIONS),
     mhc_base: floats(MIXES),
     pre_layer_mix: floats(TOKENS, STREAMS),
@@ -86,7 +86,7 @@ def mhc_pre_split_mixes_bwd(
     mhc_post_mult_value: T.float32,
 ) -> None:
     """Write the gradients of `input_mixes`, `mhc_scale` and `mhc_base`."""
-    workers, (mixes,) = config.get_num_sms(), mhc_base.shape
+    workers, (mixes,) = calls.num_sms(), mhc_base.shape
     partial = T.alloc_global((workers, mixes + SECTIONS), T.float32)
 
     def before(row: Any, c: Any) -> Any:
@@ -126,10 +126,8 @@ def mhc_head_compute_mix_fwd(
     token_block_size: object = 0,
 ) -> None:
     """`output_mix = sigmoid(input_mix * mhc_scale + mhc_base) + mhc_pre_eps`. The block size is ignored."""
-    tile = tiler().tokens(input_mix.shape[1], 1)
-    write_each(
-        tile, output_mix, lambda t, c: sigmoid(input_mix[t, c] * mhc_scale[0] + mhc_base[c]) + mhc_pre_eps
-    )
+    tile, eps = tiler().tokens(input_mix.shape[1], 1), mhc_pre_eps
+    write_each(tile, output_mix, lambda t, c: sigmoid(input_mix[t, c] * mhc_scale[0] + mhc_base[c]) + eps)
 
 
 @tile_function("input_mix_grad", "mhc_scale_grad_partial", "mhc_base_grad_partial")

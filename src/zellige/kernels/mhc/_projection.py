@@ -3,8 +3,8 @@
 from typing import Any
 
 import zellige.language as T
+from zellige.kernels._calls import TOKENS, WIDTH, count, fixed, tile_function, tiler
 from zellige.kernels._macros import column_sums, floats, write_each, zeros
-from zellige.kernels._tile_functions import TOKENS, WIDTH, count, fixed, tile_function, tiler
 
 SPLITS, _GROUPS, _MIXES = fixed("n_splits"), fixed("groups"), fixed("mixes")
 _ANY_FN: Any = floats(T.dynamic("rows"), WIDTH)

@@ -6,8 +6,9 @@ Fragments are (row, column, token), so that a CPU's vectors run along the tokens
 from typing import Any
 
 import zellige.language as T
+from zellige.kernels._calls import STREAMS, TOKENS, tile_function, tiler
+from zellige.kernels._checks import positive
 from zellige.kernels._macros import Expression, floats
-from zellige.kernels._tile_functions import STREAMS, TOKENS, tile_function, tiler
 
 _MATRICES: Any = floats(TOKENS, STREAMS, STREAMS)
 _HISTORY_FLOATS = 8192
@@ -67,6 +68,7 @@ def mhc_sinkhorn_fwd(
     comb_res_mix: _MATRICES, comb_res_mix_out: _MATRICES, repeat: int, eps: T.float32
 ) -> None:
     """Make each token's matrix of logits nearly doubly stochastic, in `repeat` rounds."""
+    positive(repeat, "repeat")
     streams = comb_res_mix.shape[1]
     tile = tiler().tokens(streams * streams, 8)
     with T.Kernel(tile.down(TOKENS), threads=tile.threads) as block:
@@ -102,6 +104,7 @@ def mhc_sinkhorn_bwd(
     grad_output: _MATRICES, x: _MATRICES, grad_input: _MATRICES, repeat: int, eps: T.float32
 ) -> None:
     """Write the gradient of `x`, the input of `mhc_sinkhorn_fwd`, through all the rounds."""
+    positive(repeat, "repeat")
     streams, steps = x.shape[1], 2 * repeat - 1
     tile = tiler().tokens(streams * streams, 2)
     while tile.rows > 1 and steps * streams * tile.rows > _HISTORY_FLOATS:

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 import zellige.language as T
+from zellige.kernels import _calls as calls
 from zellige.kernels import _macros as macros
+from zellige.kernels._calls import HIDDEN, STREAMS, TOKENS, tile_function, tiler
 from zellige.kernels._macros import by_token, floats, halves, like, total
-from zellige.kernels._tile_functions import HIDDEN, STREAMS, TOKENS, tile_function, tiler
 
 NARROW: Any = halves(TOKENS, HIDDEN)
 WIDE: Any = halves(TOKENS, STREAMS, HIDDEN)
@@ -87,12 +88,18 @@ def mhc_pre_apply_mix_bwd(o_grad: NARROW, x: WIDE, mix: MIX, x_grad: WIDE) -> to
     return mix_grad
 
 
-@tile_function("out", copies=["residual"])
+def _as_streams(tensor: Any) -> Any:
+    """It is copied first if it is not contiguous."""
+    calls.rank_of(tensor)
+    return calls.declare(calls.derived(tensor.name, torch.Tensor.contiguous, tensor), _RESIDUAL)
+
+
+@tile_function("out")
 def mhc_post_fwd(
-    x: _OUTPUT, residual: _RESIDUAL, post_layer_mix: _POSTS, comb_res_mix: _COMBS, out: _RESIDUAL = None
+    x: _OUTPUT, residual: torch.Tensor, post_layer_mix: _POSTS, comb_res_mix: _COMBS, out: _RESIDUAL = None
 ) -> torch.Tensor:
     """The streams after a layer: `out[j] = post[j] * x + sum(comb[i, j] * residual[i])`."""
-    streams, hidden = residual.shape[2:]
+    streams, hidden, residual = post_layer_mix.shape[2], x.shape[2], _as_streams(residual)
     tile, out = tiler().stream(hidden, 8), like(residual) if out is None else out
     before, after = (by_token(tensor, _LEAD, streams, hidden) for tensor in (residual, out))
     mixes = by_token(post_layer_mix, _LEAD, streams), by_token(comb_res_mix, _LEAD, streams, streams)
@@ -105,17 +112,15 @@ def mhc_post_fwd(
     return out
 
 
-@tile_function(copies=["residual", "d_o"])
+@tile_function()
 def mhc_post_bwd(
-    x: _OUTPUT, residual: _RESIDUAL, post_layer_mix: _POSTS, comb_res_mix: _COMBS, d_o: _RESIDUAL
+    x: _OUTPUT, residual: torch.Tensor, post_layer_mix: _POSTS, comb_res_mix: _COMBS, d_o: torch.Tensor
 ) -> tuple[torch.Tensor, ...]:
     """The gradients of the four inputs of `mhc_post_fwd`."""
-    streams, hidden = residual.shape[2:]
+    streams, hidden, (residual, d_o) = post_layer_mix.shape[2], x.shape[2], map(_as_streams, (residual, d_o))
     tile, each = tiler().lanes(hidden, 256), list(range(streams))
     d_x, d_residual, d_post, d_comb = map(like, (x, residual, post_layer_mix, comb_res_mix))
-    before, grads, d_before = (
-        by_token(tensor, _LEAD, streams, hidden) for tensor in (residual, d_o, d_residual)
-    )
+    before, grads, d_before = (by_token(wide, _LEAD, streams, hidden) for wide in (residual, d_o, d_residual))
     post, comb = by_token(post_layer_mix, _LEAD, streams), by_token(comb_res_mix, _LEAD, streams, streams)
     with T.Kernel(math.prod(_LEAD), threads=tile.threads) as row:
 

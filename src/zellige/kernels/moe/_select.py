@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 import zellige.language as T
+from zellige.kernels._calls import TOKENS, WIDTH, Form, tile_function, tiler
 from zellige.kernels._checks import positive
 from zellige.kernels._macros import floats, like, strided
-from zellige.kernels._tile_functions import TOKENS, WIDTH, tile_function, tiler
 from zellige.kernels.utils import next_power_of_two
 
 TINY = 1e-20
@@ -60,10 +60,10 @@ def assert_finite(values: Any, message: str) -> None:
 
 
 @tile_function()
-def topk_gate(scores: strided("scores", (TOKENS, WIDTH), T.float32), num_topk: int) -> torch.Tensor:
+def topk_gate(scores: strided((TOKENS, WIDTH), T.float32), num_topk: int) -> torch.Tensor:
     """The indices of each row's highest scores, best first. Ties go to the smaller index."""
     positive(num_topk, "num_topk", experts := scores.shape[1])
-    tile, topk_idx = tiler().experts(experts), like(T.Tensor((TOKENS, num_topk), T.int64))
+    tile, topk_idx = tiler().experts(experts), like(Form((TOKENS, num_topk), T.int64))
     with T.Kernel(tile.down(TOKENS), threads=tile.threads) as block:
         row0 = block * tile.rows
         left = T.alloc_fragment(tile.shape, T.float32)
@@ -82,7 +82,7 @@ def topk_gate(scores: strided("scores", (TOKENS, WIDTH), T.float32), num_topk: i
 
 @tile_function()
 def normalize_weight(
-    topk_weights: strided("topk_weights", (TOKENS, WIDTH), T.float32),
+    topk_weights: strided((TOKENS, WIDTH), T.float32),
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`(denominator, topk_weights / denominator)`, where the denominator is a row's sum plus 1e-20."""
     denominators, normalized = like(floats(TOKENS)), like(topk_weights)

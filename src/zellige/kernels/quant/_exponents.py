@@ -6,13 +6,14 @@ from typing import Any
 import torch
 
 import zellige.language as T
-from zellige.kernels._checks import dtype_among, not_empty, one_of, pair, reject, shape_of
-from zellige.kernels._dispatch import empty, operator, program
-from zellige.kernels._macros import fill, strided, total
-from zellige.kernels._tile_sizes import Tiler
+from zellige.kernels import _calls as calls
+from zellige.kernels._calls import TOKENS, Form, tile_function, tiler
+from zellige.kernels._checks import one_of, pair, reject, shape_of
+from zellige.kernels._dispatch import empty, operator
+from zellige.kernels._macros import fill, floats, like, total
 from zellige.kernels.quant import _formats as formats
-from zellige.kernels.quant._formats import SCALES_PER_WORD, Format, ScaleLayout, block_of, power_of_two
-from zellige.kernels.quant._rounding import fold_blocks, grouped, of_block, write_scales
+from zellige.kernels.quant._formats import SCALES_PER_WORD, block_of, power_of_two
+from zellige.kernels.quant._rounding import fold_blocks, grouped, of_block
 from zellige.kernels.quant.types import QuantTensor
 from zellige.kernels.utils import ceil_div
 
@@ -25,55 +26,7 @@ _ALL_BUT_EXPONENT = ~(0xFF << 23)
 _BYTES = tuple(range(SCALES_PER_WORD))
 
 
-@program
-def _lossless_program(tiler: Tiler, hidden: int, given: ScaleLayout, form: Format) -> Any:
-    not_empty("x", hidden)
-    block_rows, group = form.scales.block
-    if block_rows % given.block[0] or group % given.block[1] or block_rows * group > _LARGEST_BLOCK:
-        expected = f"a multiple of x_block_size {given.block}, of at most {_LARGEST_BLOCK} elements"
-        reject("out_block_size", expected, form.scales.block)
-    tokens = T.dynamic("tokens")
-    tile = tiler.blocks(hidden, form.scales.block, 32)
-    shape = grouped(tile, given.block[1])
-    by_block = tile.rows, tile.cols // group, group // given.block[1]
-
-    @T.prim_func
-    def cast_lossless(
-        x: strided("x", (tokens, hidden), T.float4_e2m1fn),
-        x_sf: given.declare("x_sf", tokens, hidden),
-        out: T.Tensor((tokens, hidden), form.element),
-        out_sf: form.scales.declare("out_sf", tokens, hidden),
-    ) -> None:
-        with T.Kernel(tile.count(tokens), threads=tile.threads) as block:
-            row0, col0 = tile.origin(block)
-            data, exponents = T.alloc_fragment(shape, T.float32), T.alloc_fragment(by_block, T.int32)
-            for i, g, j in T.Parallel(*shape):
-                data[i, g, j] = x[row0 + i, col0 + g * shape[2] + j]
-            for i, g, k in T.Parallel(*by_block):
-                row, col = row0 + i, col0 + g * group + k * shape[2]
-                scale = given.read(x_sf, row, col)
-                exponent = formats.exponent_of(scale)
-                if given.packed_axis is None:
-                    stray = T.reinterpret(scale, T.int32) & _ALL_BUT_EXPONENT
-                    T.device_assert(stray == 0, msg="a scale of x is not a power of two")
-                exponents[i, g, k] = T.Select(row < tokens and col < hidden, exponent, -1)
-            highest = fold_blocks(T.reduce_max, exponents, block_rows, T.int32)
-            scales, factors = (T.alloc_fragment(of, T.float32) for of in (highest.shape, by_block))
-            fill(highest, lambda i, g: T.max(highest[i, g] - _HEADROOM, 0))
-            fill(scales, lambda i, g: power_of_two(highest[i, g]))
-            for i, g, k in T.Parallel(*by_block):
-                shift = exponents[i, g, k] - of_block(highest, i, g)
-                is_exact = shift >= -_LEGROOM or exponents[i, g, k] < 0
-                T.device_assert(is_exact, msg="the scales of a block are too far apart for an exact cast")
-                factors[i, g, k] = power_of_two(shift + 127)
-            write_scales(form, out_sf, (), row0, col0, hidden, scales)
-            for i, g, j in T.Parallel(*shape):
-                out[row0 + i, col0 + g * shape[2] + j] = data[i, g, j] * T.reshape(factors, shape[:2])[i, g]
-
-    return cast_lossless
-
-
-@operator()
+@tile_function()
 def per_block_cast_lossless(
     x: QuantTensor,
     fmt: str,
@@ -85,13 +38,41 @@ def per_block_cast_lossless(
 ) -> QuantTensor:
     """Turn e2m1 data with power-of-two scales into e4m3 with larger blocks, exactly."""
     one_of(fmt, "fmt", ("e4m3",))
-    data, sf, given, tokens, hidden = formats.open_quantized(x, block_of(x_block_size, "x_block_size"))
-    dtype_among(data.dtype, "x", formats.PACKED_E2M1)
-    block = block_of(out_block_size, "out_block_size")
-    form = formats.format_of(fmt, block, use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0)
-    out = form.results(data, tokens, hidden)
-    _lossless_program(data, hidden, given, form)(data, sf, *out)
-    return out
+    x, given = formats.open_input(x, block_of(x_block_size, "x_block_size"), formats.PACKED_E2M1)
+    block_rows, group = out_block = block_of(out_block_size, "out_block_size")
+    form = formats.format_of(fmt, out_block, use_tma_aligned_col_major_sf, round_sf, use_packed_ue8m0)
+    if block_rows % given.block[0] or group % given.block[1] or block_rows * group > _LARGEST_BLOCK:
+        expected = f"a multiple of x_block_size {given.block}, of at most {_LARGEST_BLOCK} elements"
+        reject("out_block_size", expected, out_block)
+    hidden, out, out_sf = x.shape[1], like(Form(x.shape, form.element)), form.scales(x.shape)
+    tile = tiler().blocks(hidden, out_block, 32)
+    shape, by_block = grouped(tile, given.block[1]), (tile.rows, tile.cols // group, group // given.block[1])
+    with T.Kernel(tile.count(TOKENS), threads=tile.threads) as block:
+        row0, col0 = tile.origin(block)
+        data, exponents = T.alloc_fragment(shape, T.float32), T.alloc_fragment(by_block, T.int32)
+        for i, g, j in T.Parallel(*shape):
+            data[i, g, j] = x[row0 + i, col0 + g * shape[2] + j]
+        for i, g, k in T.Parallel(*by_block):
+            row, col = row0 + i, col0 + g * group + k * shape[2]
+            scale = given.read(row, col)
+            exponent = formats.exponent_of(scale)
+            if given.packed_axis is None:
+                stray = T.reinterpret(scale, T.int32) & _ALL_BUT_EXPONENT
+                T.device_assert(stray == 0, msg="a scale of x is not a power of two")
+            exponents[i, g, k] = T.Select(row < TOKENS and col < hidden, exponent, -1)
+        highest = fold_blocks(T.reduce_max, exponents, block_rows, T.int32)
+        scales, factors = (T.alloc_fragment(of, T.float32) for of in (highest.shape, by_block))
+        fill(highest, lambda i, g: T.max(highest[i, g] - _HEADROOM, 0))
+        fill(scales, lambda i, g: power_of_two(highest[i, g]))
+        for i, g, k in T.Parallel(*by_block):
+            shift = exponents[i, g, k] - of_block(highest, i, g)
+            is_exact = shift >= -_LEGROOM or exponents[i, g, k] < 0
+            T.device_assert(is_exact, msg="the scales of a block are too far apart for an exact cast")
+            factors[i, g, k] = power_of_two(shift + 127)
+        out_sf.write(scales, row0, col0, hidden)
+        for i, g, j in T.Parallel(*shape):
+            out[row0 + i, col0 + g * shape[2] + j] = data[i, g, j] * T.reshape(factors, shape[:2])[i, g]
+    return out, out_sf.sf
 
 
 @T.macro
@@ -103,16 +84,15 @@ def _pack(scales: Sequence[Any]) -> Any:
     return total([bits[byte] >> 23 << 8 * byte for byte in _BYTES])
 
 
-@program
-def _transpose_program(tiler: Tiler, is_grouped: bool, side: int, transposes: bool) -> Any:
-    lead = (T.dynamic("groups"),) * is_grouped
-    down, across = T.dynamic("scale_rows"), T.dynamic("scale_cols")
-    tile = tiler.tokens(side, 16)
-    per_block = tile.rows
-
-    def declare(count: Any, other: Any, transposed: bool) -> Any:
-        shape, strides = _weight_layout(lead, count * side, other, transposed)
-        return T.StridedTensor(shape, strides, T.int32)
+@calls.Program
+def _transpose_weight_sf(
+    sf: torch.Tensor, sf0: torch.Tensor, sf1: torch.Tensor, side: int, transposes: bool
+) -> None:
+    lead = (T.dynamic("groups"),) * (calls.rank_of(sf) - 2)
+    (down, across), tile = T.dynamic("scale_rows, scale_cols"), tiler().tokens(side, 16)
+    sf, per_block = calls.declare(sf, floats(*lead, down, across)), tile.rows
+    sf0 = calls.declare(sf0, Form(*_weight_layout(lead, down * side, across, False)))
+    sf1 = calls.declare(sf1, Form(*_weight_layout(lead, across * side, down, transposes)))
 
     @T.macro
     def spread(out: Any, at: Any, first: Any, w: Any, scale: Any, transposed: bool) -> None:
@@ -124,34 +104,26 @@ def _transpose_program(tiler: Tiler, is_grouped: bool, side: int, transposes: bo
             row = (first + i) * side + j
             out[*at, *((w, row) if transposed else (row, w))] = words[i]
 
-    @T.prim_func
-    def transpose_weight_sf(
-        sf: T.Tensor((*lead, down, across), T.float32),
-        sf0: declare(down, across, False),
-        sf1: declare(across, down, transposes),
-    ) -> None:
-        longest = T.max(down, across)
-        grid = ceil_div(longest, per_block), ceil_div(longest, SCALES_PER_WORD), lead[0] if lead else 1
-        with T.Kernel(*grid, threads=tile.threads) as (span, w, group):
-            first, at = span * per_block, (group,) * is_grouped
-            if first < down and w * SCALES_PER_WORD < across:
-                spread(sf0, at, first, w, lambda r, c: sf[*at, r, c], False)
-            if first < across and w * SCALES_PER_WORD < down:
-                spread(sf1, at, first, w, lambda c, r: sf[*at, r, c], transposes)
-
-    return transpose_weight_sf
+    longest = T.max(down, across)
+    grid = ceil_div(longest, per_block), ceil_div(longest, SCALES_PER_WORD), lead[0] if lead else 1
+    with T.Kernel(*grid, threads=tile.threads) as (span, w, group):
+        first, at = span * per_block, (group,) * len(lead)
+        if first < down and w * SCALES_PER_WORD < across:
+            spread(sf0, at, first, w, lambda r, c: sf[*at, r, c], False)
+        if first < across and w * SCALES_PER_WORD < down:
+            spread(sf1, at, first, w, lambda c, r: sf[*at, r, c], transposes)
 
 
-def _weight_layout(lead: Sequence[Any], rows: Any, scales: Any, transposed: bool) -> tuple[Any, Any]:
-    """The shape and strides of the packed scales for `rows` rows of a weight."""
+def _weight_layout(lead: Sequence[Any], rows: Any, scales: Any, transposed: bool) -> tuple[Any, Any, Any]:
+    """The shape, dtype and strides of the packed scales for `rows` rows of a weight."""
     words = ceil_div(scales, SCALES_PER_WORD)
     shape, strides = ((words, rows), (rows, 1)) if transposed else ((rows, words), (1, rows))
-    return (*lead, *shape), (*[rows * words for _ in lead], *strides)
+    return (*lead, *shape), torch.int32, (*[rows * words] * len(lead), *strides)
 
 
-def _check_layout(tensor: Any, name: str, like: torch.Tensor, shape: Any, strides: Any) -> None:
+def _check_layout(tensor: Any, name: str, like: torch.Tensor, shape: Any, dtype: Any, strides: Any) -> None:
     found = shape_of(tensor, name), tensor.dtype, tensor.device
-    if found != (shape, torch.int32, like.device) or any(
+    if found != (shape, dtype, like.device) or any(
         a != b and extent > 1 for extent, a, b in zip(shape, tensor.stride(), strides, strict=True)
     ):
         reject(name, f"int32 of shape {shape} and strides {strides} on {like.device}", tensor)
@@ -175,17 +147,14 @@ def batched_transpose_weight_sf(
         *lead, down, across = shape_of(scales, f"sf[{index}]", 2, 3)
         if scales.dtype is not torch.float32 or not scales.is_contiguous() or scales.device != sf[0].device:
             reject(f"sf[{index}]", f"contiguous float32 on {sf[0].device}", scales)
-        layouts = (
-            _weight_layout(lead, down * block_size, across, False),
-            _weight_layout(lead, across * block_size, down, transposes),
-        )
+        by_row = _weight_layout(lead, down * block_size, across, False)
+        by_column = _weight_layout(lead, across * block_size, down, transposes)
         if out is None:
-            first, second = (empty(scales, shape, torch.int32, strides) for shape, strides in layouts)
-            out = first, second
+            out = empty(scales, *by_row), empty(scales, *by_column)
         else:
-            for tensor, layout in zip(pair(out, f"outs[{index}]"), layouts, strict=True):
-                _check_layout(tensor, f"outs[{index}]", scales, *layout)
+            for tensor, form in zip(pair(out, f"outs[{index}]"), (by_row, by_column), strict=True):
+                _check_layout(tensor, f"outs[{index}]", scales, *form)
         results.append(out)
     for scales, transposes, out in zip(sf, transpose_sf1s, results, strict=True):
-        _transpose_program(scales, scales.dim() == 3, block_size, bool(transposes))(scales, *out)
+        _transpose_weight_sf(scales, *out, block_size, transposes)
     return results

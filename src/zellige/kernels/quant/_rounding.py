@@ -4,13 +4,12 @@ A tile is one row of blocks if blocks are taller than a row. Its scales then hav
 (1, groups), and otherwise (rows, groups).
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import zellige.language as T
 from zellige.kernels._macros import Expression, scramble
 from zellige.kernels._tile_sizes import Tile
-from zellige.kernels.quant._formats import E4M3, Format, power_of_two, write_scale
+from zellige.kernels.quant._formats import E4M3, Format, Scales, power_of_two
 
 QUAD = 4
 """Neighbours that share one hash."""
@@ -41,9 +40,9 @@ def fold_blocks(reduce: Expression, values: Any, block_rows: int, dtype: Any) ->
 @T.macro
 def choose_scales(values: Any, form: Format) -> tuple[Any, Any]:
     """Fragments of each block's scale, and of the factor that quantises it."""
-    largest = fold_blocks(T.reduce_absmax, values, form.scales.block[0], T.float32)
+    largest = fold_blocks(T.reduce_absmax, values, form.block[0], T.float32)
     # Many threads hold each column, and through shared memory only one of them divides for it.
-    allocate = T.alloc_shared if form.scales.block[1] == 1 < form.scales.block[0] else T.alloc_fragment
+    allocate = T.alloc_shared if form.block[1] == 1 < form.block[0] else T.alloc_fragment
     scales, inverses = allocate(largest.shape, T.float32), allocate(largest.shape, T.float32)
     T.copy(largest, scales)
     limit = form.element.highest
@@ -53,7 +52,7 @@ def choose_scales(values: Any, form: Format) -> tuple[Any, Any]:
             exponent = ((T.reinterpret(amax * (1 / limit), T.int32) - 1) >> 23) + 1
             scales[i, g] = power_of_two(exponent)
             inverses[i, g] = power_of_two(254 - exponent)
-        elif form.scales.dtype is E4M3:
+        elif form.scale_dtype is E4M3:
             scales[i, g] = T.float32(T.cast(amax / limit, T.float8_e4m3fn))
             inverses[i, g] = 1 / scales[i, g]
         else:
@@ -63,24 +62,8 @@ def choose_scales(values: Any, form: Format) -> tuple[Any, Any]:
 
 
 @T.macro
-def write_scales(
-    form: Format, sf: Any, at: Sequence[Any], row0: Any, col0: Any, hidden: int, scales: Any
-) -> None:
-    rows, cols = form.scales.block
-    for i, g in T.Parallel(*scales.shape):
-        write_scale(form.scales, sf, at, row0 // rows + i, col0 // cols + g, hidden, scales[i, g])
-
-
-@T.macro
 def quantize(
-    values: Any,
-    form: Format,
-    out: Any,
-    sf: Any,
-    at: Sequence[Any],
-    row0: Any,
-    col0: Any,
-    live_rows: Any = None,
+    values: Any, form: Format, out: Any, sf: Scales, row0: Any, col0: Any, *at: Any, live_rows: Any = None
 ) -> Any:
     """Store a tile's data and scales, and return the scales. They are zero from row `live_rows` on."""
     scales, inverses = choose_scales(values, form)
@@ -88,7 +71,7 @@ def quantize(
         for i, g in T.Parallel(*scales.shape):
             scales[i, g] = T.Select(i < live_rows, scales[i, g], 0.0)
             inverses[i, g] = T.Select(i < live_rows, inverses[i, g], 0.0)
-    write_scales(form, sf, at, row0, col0, out.shape[-1], scales)
+    sf.write(scales, row0, col0, out.shape[-1], *at)
     for i, g, j in T.Parallel(*values.shape):
         out[*at, row0 + i, col0 + g * values.shape[2] + j] = T.float32(values[i, g, j]) * inverses[i, g]
     return scales

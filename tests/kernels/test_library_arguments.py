@@ -1,8 +1,10 @@
 """Bad arguments raise an AssertionError that names them, before anything is written."""
 
+import gc
 import inspect
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -122,3 +124,35 @@ print("torch._dynamo" in sys.modules)
 def test_tensors_on_two_devices_are_refused():
     with pytest.raises(AssertionError, match=r"'weight': expected device cuda.*got cpu"):
         quant.norm_forward(X.cuda(), X[0], 1e-6)
+
+
+def test_a_check_that_one_call_passed_does_not_admit_an_equal_value_of_another_type():
+    quant.per_block_cast(X, "e4m3", (32, 32))
+    quant.per_token_cast(X, "e4m3", 32)
+    with pytest.raises(AssertionError, match="'block_size'"):
+        quant.per_block_cast(X, "e4m3", (32, 32.0))
+    with pytest.raises(AssertionError, match="'num_per_channels'"):
+        quant.per_token_cast(X, "e4m3", 32.0)
+
+
+def test_each_kind_of_call_is_traced_once_and_keeps_no_tensor(monkeypatch):
+    x = torch.ones(2, 4, 24)
+    kinds = [(x, None), (x[0], x[0, 0]), (x[0].bfloat16(), None), (x[..., :8], None)]
+    expected = [quant.norm_forward(*kind, 0.0)[0] for kind in kinds]
+    monkeypatch.setattr(zellige, "compile", lambda *_, **__: pytest.fail("it compiled again"))
+    for kind, want in zip(kinds, expected, strict=True):
+        assert_equal(quant.norm_forward(*kind, 0.0)[0], want)
+    storage = weakref.ref(x.untyped_storage())
+    del x, kind, kinds
+    gc.collect()
+    assert storage() is None
+
+
+def test_a_changed_setting_reaches_a_function_that_has_run():
+    zeros = torch.zeros(1, 32)
+    assert quant.per_token_cast_with_sf_only(zeros, "e4m3", 32).item() == pytest.approx(1e-4 / 448)
+    kernels.set_amax_clamp_for_quant("e4m3", False, 448)
+    try:
+        assert quant.per_token_cast_with_sf_only(zeros, "e4m3", 32).item() == 1
+    finally:
+        kernels.config.reset_runtime_config()

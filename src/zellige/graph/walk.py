@@ -57,9 +57,6 @@ def with_children(node: Any, new: Sequence[Any]) -> Any:
     return If(*new) if type(node) is If else type(node)(new)
 
 
-with_operands = with_children
-
-
 def descendants(root: Any) -> Iterator[Any]:
     """Every expression, block and binding at or below `root`, once, in program order with parents first."""
     seen: set[int] = set()

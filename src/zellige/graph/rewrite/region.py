@@ -43,6 +43,7 @@ class Region(analysis.UseDef):
         self._helpers: dict[Var, list[Binding]] = {}
         """For a replaced variable, the new bindings of its match that may have to come before it."""
         self._needs = dict[Var, Iterable[Var]](self.reads)
+        """What each binding reads, once the accepted replacements are in place."""
         self._climbable = bytearray(len(bindings))
         """Whether some replacement makes a binding before this position need one at or after it."""
 

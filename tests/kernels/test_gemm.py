@@ -8,6 +8,7 @@ from gemm_checks import BF16, F16, F32, assert_lean, blank, integers, seeded, tr
 import zellige
 from zellige.kernels import fp8_gemm, gemm, quant
 from zellige.kernels._calls import traced
+from zellige.kernels._matmul import dense
 from zellige.templates.machines import Machine, machine_for
 from zellige.templates.matmul_schedules import Sweep, Tiles, choose
 
@@ -51,6 +52,15 @@ def test_every_kind_of_schedule_is_right_for_any_shape(backend, schedule, transp
     program = traced_gemm(schedule, BF16, n, k, transpose_b, bias, "relu", F32)
     backend.compile(program)(a, b.T.contiguous() if transpose_b else b, bias, out)
     assert torch.equal(out, (a.double() @ b.double() + bias).relu().float())
+
+
+def test_a_call_chooses_one_schedule_however_many_shapes_came_before(monkeypatch):
+    pairs, depths = [(torch.ones(2, k), torch.ones(k, 3)) for k in (5, 6, 7)], []
+    with zellige.target("interpreter"):
+        for pair in pairs:
+            gemm(*pair)
+        monkeypatch.setattr(dense, "choose", lambda *sizes: depths.append(sizes[3]) or choose(*sizes))
+        assert [gemm(*pair)[0, 0] for pair in pairs] == depths == [5, 6, 7]
 
 
 def test_views_are_read_where_they_lie(device):

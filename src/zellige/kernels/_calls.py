@@ -20,6 +20,7 @@ a check of facts runs once. The launcher checks the rest at every call.
 import functools
 import inspect
 import typing
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -79,7 +80,8 @@ class _Trace:
 
     def __init__(self, body: Callable[..., Any], given: dict[str, Any], schedule: Any) -> None:
         self.body, self.given, self.schedule = body, given, schedule
-        self.facts: dict[Source, Any] = {}
+        self.stages: list[dict[Source, Any]] = [{}]
+        """The facts and their values. A call looks those of a stage up before it computes the next."""
         self.sizes: dict[Any, Expr] = {}
         self.homes: dict[Any, Source] = {}
         """Where a call finds each buffer, scalar and dynamic size."""
@@ -94,9 +96,10 @@ class _Trace:
         return code.returning(code.text(source))(**self.given)
 
     def ask(self, source: Source) -> Any:
-        if source not in self.facts:
-            self.facts[source] = self.evaluate(source)
-        return self.facts[source]
+        facts = next((stage for stage in self.stages if source in stage), self.stages[-1])
+        if source not in facts:
+            facts[source] = self.evaluate(source)
+        return facts[source]
 
     def source_of(self, item: Any) -> Any:
         if isinstance(item, values.Value):
@@ -194,7 +197,8 @@ def decided(function: Callable[..., Any], *operands: Any) -> Any:
 
 
 def scheduled(choose: Callable[..., Any], *operands: Any) -> Any:
-    """As `decided`, unless `traced` was given a schedule."""
+    """As `decided`, for operands that hold earlier facts' values. `traced` may give a schedule instead."""
+    _trace.get().stages.append({})
     return _trace.get().schedule or decided(choose, *operands)
 
 
@@ -340,16 +344,20 @@ class Program:
 
     def __init__(self, body: Callable[..., Any]) -> None:
         functools.update_wrapper(self, body)
-        self._body, self._known = body, Known()
+        self._body, self._known = body, defaultdict[Any, Known](dict)
         self.__call__ = self._trace_and_call
 
     def _trace_and_call(self, *args: Any, **named: Any) -> Any:
         program, trace, returned = _traced(self._body, args, named)
         kernel_for = functools.cache(lambda outputs: zellige.compile(program, out_idx=outputs))
-        callers = [trace.caller(program, returned, kernel_for, each) for each in (False, True)]
-        key = tuple(value for fact, value in trace.facts.items() if not isinstance(fact, Condition))
-        self._known.setdefault(tuple(trace.facts), {})[key] = callers
-        self.__call__ = finder(self._body, self._known, self._trace_and_call)
+        callers = entries = [trace.caller(program, returned, kernel_for, each) for each in (False, True)]
+        while trace.stages:
+            facts = trace.stages.pop()
+            known = self._known[tuple(tuple(earlier.items()) for earlier in trace.stages)]
+            key = tuple(value for fact, value in facts.items() if not isinstance(fact, Condition))
+            known.setdefault(tuple(facts), {})[key] = entries
+            entries = [finder(self._body, known, self._trace_and_call)] * 2
+        self.__call__ = entries[0]
         return callers[rehearsal.get() is not None](*args, **named)
 
 

@@ -75,7 +75,7 @@ def _parameters(body: Callable[..., Any]) -> str:
 
 
 Known = dict[tuple[Source, ...], dict[tuple[Any, ...], Any]]
-"""For the facts that some traces asked for, and for their values, the callers of each trace."""
+"""By the facts that traces asked for, and then by their values: what an eager call and a rehearsal run."""
 
 
 def finder(body: Callable[..., Any], known: Known, otherwise: Callable[..., Any]) -> Callable[..., Any]:

@@ -177,9 +177,8 @@ def _attention(
     return out, lse, remainder
 
 
-attention, varlen_attention = (
-    operator(serves=name)(_attention) for name in ("attention", "varlen_attention")
-)
+attention = operator(serves="attention")(_attention)
+varlen_attention = operator(serves="varlen_attention")(_attention)
 
 
 def _gradient_tiles(heads: _Heads, in_order: bool) -> Any:

@@ -154,16 +154,20 @@ class Format(NamedTuple):
         return self.data(shape, data), self.scales(shape, sf)
 
 
+def _floors() -> tuple[float, ...]:
+    return (*config.settings.floors.values(),)
+
+
 def format_of(
     fmt: str, block: tuple[int, int], col_major: bool, round_sf: bool, packed: bool, e4m3_scales: bool = False
 ) -> Format:
-    one_of(fmt, "fmt", ("e4m3", "e2m1"))
+    calls.decided(_floors)  # One fact for all formats, so that a call looks up one key.
+    floor = config.get_amax_clamp_for_quant(fmt, e4m3_scales)
     if packed and not round_sf:
         reject("round_sf", "True, since use_packed_ue8m0 stores only exponents", round_sf)
     if round_sf and e4m3_scales:
         reject("use_e4m3_sf", "False, since round_sf is set", e4m3_scales)
     dtype = torch.int32 if packed else E4M3 if e4m3_scales else torch.float32
-    floor = calls.decided(config.get_amax_clamp_for_quant, fmt, e4m3_scales)
     element = T.float8_e4m3fn if fmt == "e4m3" else T.float4_e2m1fn
     return Format(element, block, dtype, col_major, round_sf, floor)
 

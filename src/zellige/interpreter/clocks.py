@@ -9,13 +9,13 @@ import itertools
 import operator
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from zellige.errors import RaceError, Span
-from zellige.interpreter.lanes import Lanes, Mask, compress
+from zellige.interpreter.lanes import Lanes, Mask, both, compress
 from zellige.interpreter.memory import Storage
 from zellige.interpreter.scalars import Array
 from zellige.ir import Buffer
@@ -29,14 +29,13 @@ class Found(Exception):
     """Carries a race between roles past the handler of the interpreter's other errors."""
 
 
-@dataclass(eq=False)
 class Warp:
-    lanes: Lanes
-    """The whole block's, with variables of its own."""
-    rank: int
-    threads: range
-    own: Mask
-    known: Counter[Any] = field(default_factory=Counter)
+    def __init__(self, block: Lanes, rank: int, first: int) -> None:
+        self.lanes = replace(block, values=dict(block.values))
+        """The whole block's, with variables of its own."""
+        self.rank, self.threads = rank, range(block.shape[1])[first : first + WARP]
+        self.own = both(True, block.labels["thread"] // WARP == first // WARP)
+        self.known = Counter[Any]()
 
 
 def join(warps: Iterable[Warp], *others: Counter[Any]) -> None:

@@ -7,7 +7,7 @@ from zellige.interpreter import scalars
 from zellige.interpreter.scalars import Array
 from zellige.ir.ops import WARP
 
-_RUNNING: dict[str, np.ufunc] = {"add": np.add, "min": np.minimum, "max": np.maximum}
+RUNNING: dict[str, np.ufunc] = {"add": np.add, "min": np.minimum, "max": np.maximum}
 
 
 def apply_atomic(
@@ -22,12 +22,12 @@ def apply_atomic(
     waiting = np.flatnonzero(np.diff(offsets, prepend=offsets[:1] - 1))
     ends = np.append(waiting[1:], len(offsets))[: len(waiting)]
     has_nan = (values != values).any() or np.isnan(elements[offsets[waiting]]).any()
-    is_plain = op in _RUNNING and dtype.bits >= 16 and (op == "add" or not has_nan)
+    is_plain = op in RUNNING and dtype.bits >= 16 and (op == "add" or not has_nan)
     if is_plain and len(waiting) ** 2 < len(offsets):
         # Few elements, each with a long queue.
         for start, end in zip(waiting, ends, strict=True):
             sums = np.append(elements[offsets[start]], values[start:end])
-            sums = _RUNNING[op].accumulate(sums, dtype=values.dtype)
+            sums = RUNNING[op].accumulate(sums, dtype=values.dtype)
             found[order[start:end]], elements[offsets[start]] = sums[:-1], sums[-1]
         return found
     while len(waiting):

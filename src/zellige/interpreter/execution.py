@@ -102,23 +102,25 @@ class Program:
             host.places[root] = Place(storage, np.int64(-8 * lowest))
         return host
 
+    def threads(self, host: Lanes, coordinates: Array, on_chip: dict[Buffer, Place]) -> Lanes:
+        """Those of the blocks whose indices are the rows of `coordinates`."""
+        kernel, thread = self.kernel, np.arange(self.kernel.threads)[None]
+        values = host.values | {kernel.thread: Value(thread)}
+        values.update(zip(kernel.blocks, map(Value, coordinates.T[..., None]), strict=True))
+        blocks, places = Blocks(coordinates, self.sources, buffers=self.buffers), host.places | on_chip
+        return Lanes(blocks, (len(coordinates), kernel.threads), values, places, {"thread": thread})
+
     def launch(self, grid: Sequence[int], arguments: Sequence[Any]) -> None:
         with scalars.quietly():
             host = self.host_lanes(dict(zip(self.arguments, arguments, strict=True)))
-            kernel, values, tensors = self.kernel, host.values, host.places
-            thread = np.arange(kernel.threads)[None]
-            values[kernel.thread] = Value(thread)
             batch = 1 if stops.breakpoints.get() else self.batch
             for first in range(0, math.prod(grid), batch):
                 numbers = np.arange(first, min(first + batch, math.prod(grid)))
-                axes = np.unravel_index(numbers, tuple(grid), order="F")[: len(kernel.blocks)]
-                values.update(zip(kernel.blocks, (Value(axis[:, None]) for axis in axes), strict=True))
-                shape, places = (len(numbers), kernel.threads), self.on_chip(len(numbers))
-                blocks = Blocks(np.stack(axes, axis=1), self.sources, buffers=self.buffers)
-                threads = Lanes(blocks, shape, dict(values), tensors | places, {"thread": thread})
+                axes = np.unravel_index(numbers, tuple(grid), order="F")[: len(self.kernel.blocks)]
+                threads = self.threads(host, np.stack(axes, axis=1), self.on_chip(len(numbers)))
                 if stops.breakpoints.get():
-                    blocks.watch = functools.partial(stops.visit, threads)
-                self.run(threads, kernel.body, True, Loop())
+                    threads.blocks.watch = functools.partial(stops.visit, threads)
+                self.run(threads, self.kernel.body, True, Loop())
 
     def run(self, lanes: Lanes, block: Block, mask: Mask, loop: Loop) -> Mask:
         """Run `block` on the lanes of `mask`, and return those that reach its end."""

@@ -18,7 +18,7 @@ from zellige.errors import ExecutionError
 from zellige.interpreter import scalars
 from zellige.interpreter.clocks import Accesses, Barrier, Found, Warp, join
 from zellige.interpreter.execution import Loop, Program
-from zellige.interpreter.lanes import Blocks, Lanes, Mask, Place, Value, both, compress, either
+from zellige.interpreter.lanes import Lanes, Mask, Place, Value, both, compress, either
 from zellige.interpreter.memory import Storage
 from zellige.ir import Block, Buffer, Call, Expr, For, If, Kernel, Let, Role, Stmt, Var, While, walk
 from zellige.ir.ops import WARP
@@ -88,22 +88,15 @@ class _ClusterRun:
         on_chip = [self.program.on_chip(1) for _ in range(search.cluster.size)]
         for place in (place for places in on_chip for place in places.values()):
             place.storage.taint = None  # A read that comes too early must live to meet its write.
-        peers = [host.places | places for places in on_chip]
-        shared = (place for places in peers for root, place in places.items() if root.scope == "shared")
+        shared = (place for places in on_chip for root, place in places.items() if root.scope == "shared")
         tensors = (place for root, place in host.places.items() if root in search.written)
         self.accesses = Accesses(place.storage for place in (*shared, *tensors))
         self.warps: list[list[Warp]] = []
-        thread = np.arange(kernel.threads)[None]
-        for rank, places in enumerate(peers):
+        for rank, places in enumerate(on_chip):
             at = np.add(first, np.unravel_index(rank, search.cluster.dims, order="F"))
-            blocks = Blocks(at[None], self.program.sources, touch=self.accesses.touch, peers=peers)
-            indices = zip((*kernel.blocks, kernel.thread), map(Value, (*at, thread)), strict=True)
-            values = host.values | dict(indices)
-            self.warps.append([])
-            for start in range(0, kernel.threads, WARP):
-                lanes = Lanes(blocks, thread.shape, dict(values), places, {"thread": thread})
-                own = both(True, thread // WARP == start // WARP)
-                self.warps[-1].append(Warp(lanes, rank, range(kernel.threads)[start : start + WARP], own))
+            lanes = self.program.threads(host, at[None], places)
+            lanes.blocks.touch, lanes.blocks.peers = self.accesses.touch, on_chip
+            self.warps.append([Warp(lanes, rank, start) for start in range(0, kernel.threads, WARP)])
         starts = (self._block(warp, kernel.body, True, Loop()) for warps in self.warps for warp in warps)
         self.waiting: dict[_Steps, Callable[[], object]] = dict.fromkeys(starts, lambda: True)
 

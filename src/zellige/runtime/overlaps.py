@@ -58,10 +58,9 @@ class _Touch(NamedTuple):
 
 
 def _touches(kernel: Kernel) -> Iterator[_Touch]:
-    launch = (*map(Counter, kernel.blocks, kernel.grid), Counter(kernel.thread, arith.lift(kernel.threads)))
     loops = [stmt for stmt in walk.statements(kernel.body) if isinstance(stmt, Parallel)]
     around = {stmt: loop for loop in loops for stmt in walk.statements(loop.body)}
-    for stmt, path in sampling.paths(kernel.body, launch):
+    for stmt, path in sampling.paths(kernel.body, sampling.launch_path(kernel)):
         loop, accesses = around.get(stmt), walk.own_accesses(stmt)
         certain = {(load.buffer, load.indices) for load in walk.certain_loads(stmt)}
         for access in accesses:
@@ -125,9 +124,8 @@ class OverlapCheck:
             conditions = [step for step in touch.path if isinstance(step, Expr)]
             needed = self._definitions.inputs([bits, *conditions]).union(units)
             counters = [step for step in touch.path if isinstance(step, Counter) and step.var in needed]
-            points = Points(counters, self._definitions, given, _MOST_POINTS)
-            for condition in (*conditions, *build.bounds_checks(buffer, indices)):
-                points.require(condition)
+            path: Path = *counters, *conditions, *build.bounds_checks(buffer, indices)
+            points = Points(path, self._definitions, given, _MOST_POINTS)
             if not points.is_certain or (place := points.value(arith.floordiv(bits, widest_bits))) is None:
                 return False
             sides.append(points.columns(place, *map(points.value, units)))

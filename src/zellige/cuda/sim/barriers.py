@@ -1,25 +1,19 @@
 """Where threads meet: a warp's votes and exchanges, barriers of every reach, and the register pool."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from zellige.cuda.isa import NAMED_BARRIERS, WARP, WARPGROUP
+from zellige.cuda.isa import NAMED_BARRIERS, WARP, WARPGROUP, CudaProgram
 from zellige.cuda.sim.groups import Group
 from zellige.cuda.sim.operands import Instruction, Operands, Wait
+from zellige.cuda.sim.ordering import Clocks
 from zellige.cuda.target import REGISTERS_PER_MULTIPROCESSOR
-from zellige.interpreter.collectives import shuffle_source
+from zellige.interpreter.collectives import RUNNING, shuffle_source
 from zellige.interpreter.scalars import Array
 from zellige.ir import walk
 
-if TYPE_CHECKING:
-    from zellige.cuda.sim.machine import Machine
-
 _REGISTER_COUNTS = range(24, 257, 8)
-_FOLDS: dict[str, np.ufunc] = {"add": np.add, "min": np.minimum, "max": np.maximum}
 
 
 @dataclass
@@ -31,19 +25,19 @@ class _Named:
 
 
 class Barriers:
-    def __init__(self, machine: Machine) -> None:
-        self.machine, self.clocks = machine, machine.clocks
-        program, shape = machine.plan.program, (len(machine.coordinates), machine.width)
+    def __init__(self, program: CudaProgram, clocks: Clocks, threads: Array) -> None:
+        """`threads` has a row of thread indices for each block."""
+        self.clocks, self.ranks, shape = clocks, program.cluster_size, threads.shape
         self.changes = 0
         """Grows with whatever may end a wait."""
-        self.live: Array = machine.index_of.reshape(shape) < program.threads
+        self.live: Array = threads < program.threads
         self.at_block_barrier = np.zeros(shape, bool)
         self.votes, self.verdicts = np.zeros(shape, bool), np.zeros(shape, bool)
         self.at_named_barrier: Array = np.zeros(self.live.size, bool)
         self.named: dict[tuple[int, int], _Named] = {}
         start = REGISTERS_PER_MULTIPROCESSOR // (max(program.min_blocks, 1) * program.threads) // 8 * 8
         self.registers = np.full(self.clocks.warps, min(start, _REGISTER_COUNTS[-1]))
-        self.free_registers = [0] * machine.ranks
+        self.free_registers = [0] * self.ranks
         self.cluster_steps = np.zeros(self.live.size, int)
         """For each lane, how many arrivals and waits at the cluster's barrier it has begun."""
         self.cluster_clocks: dict[int, Array] = {}
@@ -58,7 +52,7 @@ class Barriers:
         if (complete := (waiting == self.live).all(1) & waiting.any(1)).any():
             self.verdicts[complete] = (self.votes & waiting)[complete].any(1, keepdims=True)
             waiting[complete] = False
-            if self.machine.ranks == 1:
+            if self.ranks == 1:
                 return self.clocks.join_blocks(complete)
             for lanes in np.arange(waiting.size).reshape(waiting.shape)[complete]:
                 self.clocks.acquire(np.unique(self.clocks.warp_of[lanes]), self.clocks.released_by(lanes))
@@ -204,7 +198,7 @@ def _warp_reduce(op: Operands, group: Group) -> None:
     values, undefined = group.spread(op.values[0](group)), group.take_undefined()
     if undefined is not None:
         undefined = undefined.reshape(-1, WARP).any(axis=1).repeat(WARP)
-    folded = _FOLDS[op.attrs["op"]].reduce(values.reshape(-1, WARP), axis=1, dtype=values.dtype)
+    folded = RUNNING[op.attrs["op"]].reduce(values.reshape(-1, WARP), axis=1, dtype=values.dtype)
     op.give(group, folded.repeat(WARP), undefined)
 
 

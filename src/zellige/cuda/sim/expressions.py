@@ -79,10 +79,7 @@ def _chosen(condition: Evaluate, then: Evaluate, otherwise: Evaluate, is_lazy: b
         return np.asarray(value)
 
     def evaluate(group: Group) -> Array:
-        holds = condition(group)
-        if not varies(holds):
-            return then(group) if holds else otherwise(group)
-        if (count := np.count_nonzero(holds)) in (0, group.size):
+        if (count := group.count(holds := condition(group))) in (0, group.size):
             return then(group) if count else otherwise(group)
         if not is_lazy:
             return np.where(holds, then(group), otherwise(group))

@@ -62,6 +62,10 @@ class Group(dict[int, Any]):
         part.update((slot, v[condition] if varies(v := self[slot]) else v) for slot in slots)
         return part
 
+    def count(self, holds: Array) -> int:
+        """On how many lanes a condition holds."""
+        return int(np.count_nonzero(holds)) if varies(holds) else self.size * bool(holds)
+
     def spread(self, value: Array) -> Array:
         return value if varies(value) else np.full(self.size, value)
 

@@ -47,7 +47,7 @@ class Machine:
         for memory in (*tensors.values(), self.shared):
             memory.attach(self)
         self.registers = {root: RegisterFile(root, count, root in plan.wgmma_roots) for root in plan.locals}
-        self.barriers: Barriers = Barriers(self)
+        self.barriers: Barriers = Barriers(program, self.clocks, self.index_of.reshape(-1, self.width))
         self.mbarriers: dict[tuple[int, int], MBarrier] = {}
         self.arriving_queues: set[int] = set()
         """The agents whose cp.asyncs have arrived at an mbarrier."""

@@ -213,16 +213,11 @@ class Script:
         then, otherwise = self._sequence(stmt.then), self._sequence(stmt.otherwise)
 
         def run(group: Group) -> None:
-            holds = condition(group)
-            count = np.count_nonzero(holds) if varies(holds) else group.size * bool(holds)
-            if count == group.size:
-                then(group)
-            elif count == 0:
-                otherwise(group)
-            else:
-                then(group.where(holds))
-                if stmt.otherwise:
-                    otherwise(group.where(~holds))
+            count = group.count(holds := condition(group))
+            if count:
+                then(group if count == group.size else group.where(holds))
+            if count < group.size and stmt.otherwise:
+                otherwise(group.where(~holds) if count else group)
 
         return run
 

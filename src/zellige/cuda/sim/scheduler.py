@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from zellige.cuda.isa import WARPGROUP
-from zellige.cuda.sim.groups import Group, merge, varies
+from zellige.cuda.sim.groups import Group, merge
 from zellige.cuda.sim.machine import Machine
 from zellige.errors import DeadlockError
 from zellige.interpreter.scalars import Array
@@ -107,18 +107,13 @@ class Scheduler:
             step = self.steps[task.position]
             machine.stmt = step.stmt
             goes_on = step.action(group)
-            if step.otherwise is None:
+            if step.otherwise is None or (count := group.count(goes_on)) == group.size:
                 task.position += 1
                 continue
-            if varies(goes_on):
-                if 0 < (count := np.count_nonzero(goes_on)) < group.size:
-                    self.tasks.append(_Task(group.split_off(~goes_on, step.slots), step.otherwise))
-                    task.group, task.position = group.split_off(goes_on, step.slots), task.position + 1
-                    return
-                goes_on = count
-            if goes_on:
-                task.position += 1
-                continue
+            if count:
+                self.tasks.append(_Task(group.split_off(~goes_on, step.slots), step.otherwise))
+                task.group, task.position = group.split_off(goes_on, step.slots), task.position + 1
+                return
             waits, task.position = step.otherwise == task.position, step.otherwise
             if waits or (step.may_spin and self._is_stuck(task)):
                 task.blocked_at = machine.barriers.changes

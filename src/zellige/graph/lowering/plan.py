@@ -36,7 +36,8 @@ _MOST_NAMED_OPS = 4
 
 
 def _step(group: Group, values: Mapping[Var, Any]) -> Step:
-    members = sorted({group.root, *group.members}, key=lambda x: x.order)
+    # Merged groups have members of equal order, which a set would name differently in each run.
+    members = sorted({group.root: None} | group.members, key=lambda x: x.order)
     owned = (x.origin for x in members if not isinstance(x, t.View) or x is group.root)
     variables = list(dict.fromkeys(var for var in owned if var in values))
     if isinstance(group.root, t.Kernel):

@@ -459,3 +459,49 @@ def test_an_item_or_an_attribute_is_read_before_a_later_operand_stores_to_it(bac
             out[2], out[3] = state.total, cells[0]
 
     assert_same(run(backend, program), [101, 12, 131, 132])
+
+
+class Tally:
+    def start(self, first):
+        total = T.alloc_var("int32", first)
+        self.total = total
+
+    def bump(self):
+        self.total += 10
+        return 100
+
+    def before_a_call(self):
+        return self.total + self.bump()
+
+    def before_an_update(self):
+        old = self.total
+        self.total += self.bump()
+        return old
+
+    def add(self, term):
+        self.total = self.total + term
+
+
+def remembering(state):
+    count = T.alloc_var("int32", 1)
+    old, seen = count, [count]
+    state.last = count
+    count += 5
+    return old + seen[0] + state.last, count
+
+
+def test_a_plain_helper_reads_and_stores_variables_as_a_kernel_does(backend):
+    @T.prim_func
+    def program(trips: T.int32, out: T.Tensor((5,), "int32")):
+        with T.Kernel(1, threads=1):
+            tally = Tally()
+            tally.start(1)
+            out[0] = tally.before_a_call()
+            out[1] = tally.before_an_update()
+            out[2], count = remembering(tally)
+            for k in range(trips):
+                tally.add(k)
+                count = 2 * count
+            out[3], out[4] = tally.total, count
+
+    assert_same(run(backend, program, 3), [101, 11, 3, 114, 48])

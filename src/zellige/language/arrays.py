@@ -199,7 +199,7 @@ class Array(_NoScalar):
             message = f"{self.name} has {self.ndim} axes, but {len(parts)} indices were given"
             hint = "write : for an axis that is taken whole" if len(parts) < self.ndim else None
             raise ShapeError(message, notes=[describe(self.buffer)], hint=hint)
-        return tuple(part.read() if isinstance(part, Cell) else part for part in parts)
+        return tuple(map(present, parts))
 
 
 class Int4Array(Array):
@@ -464,6 +464,11 @@ class Cell(Value):
     __iadd__, __isub__, __imul__, __itruediv__ = map(_updating, ("add", "sub", "mul", "div"))
     __ifloordiv__, __imod__, __ilshift__, __irshift__ = map(_updating, ("floordiv", "floormod", "shl", "shr"))
     __iand__, __ior__, __ixor__ = map(_updating, ("bit_and", "bit_or", "bit_xor"))
+
+
+def present(value: Any) -> Any:
+    """What reading a name, an item or an attribute gives: for a cell, the value that it has now."""
+    return value.read() if isinstance(value, Cell) else value
 
 
 _STAND_IN_SIZE = 128

@@ -2,12 +2,13 @@
 
     f(x) in s           identity.contained(identity.callee(f)(frame.read("x", x)), s, False)
 
-A name is read through the frame that owns it, if it belongs to a tile program or a macro.
+A name is read through the frame that owns it, if it belongs to a tile program or a macro. Any other
+name, item or attribute that holds a `T.alloc_var` gives its present value too.
 """
 
 import ast
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType
 from typing import Any
 
@@ -65,6 +66,11 @@ def _asks_for_a_number(node: ast.AST) -> bool:
     return isinstance(node, ast.MatchSingleton) and node.value is not None
 
 
+def _key(node: ast.FunctionDef | ast.AsyncFunctionDef) -> tuple[str, int]:
+    """The name and the first line of its code."""
+    return node.name, min(part.lineno for part in (node, *node.decorator_list))
+
+
 class Checker(ast.NodeTransformer):
     """`owners` maps names to the variables that hold their frames. `inner` collects it for nested code."""
 
@@ -72,6 +78,8 @@ class Checker(ast.NodeTransformer):
         self, code: CodeType, owners: Mapping[str, str], inner: dict[tuple[str, int], Mapping[str, str]]
     ) -> None:
         self.code, self.owners, self.inner = code, owners, inner
+        self.unread: set[ast.expr] = set()
+        """Expressions that are left as the objects that they are, even if they hold a cell."""
 
     def visit(self, node: ast.AST) -> Any:
         if isinstance(node, ast.Constant | ast.pattern):
@@ -89,12 +97,45 @@ class Checker(ast.NodeTransformer):
             result += made if isinstance(made, list) else [made]
         return result
 
+    def body(self, function: ast.FunctionDef | ast.AsyncFunctionDef) -> list[ast.stmt]:
+        """A helper hands on a cell of its own if it returns it, or stores it and never updates it."""
+        returned, stored, updated = list[ast.expr](), list[ast.Name](), set[str]()
+        for node in ast.walk(function):
+            match node:
+                case ast.Return(ast.expr() as value):
+                    returned += getattr(value, "elts", [value])
+                case ast.Assign([ast.Attribute() | ast.Subscript()], ast.Name() as value):
+                    stored.append(value)
+                case ast.AugAssign(ast.Name(key)) | ast.Subscript(ast.Name(key), _, ast.Store()):
+                    updated.add(key)
+        own = {key for code in self._codes(function) for key in code.co_varnames}
+        handed = (*returned, *(value for value in stored if value.id not in updated))
+        self.unread.update(value for value in handed if getattr(value, "id", None) in own)
+        return self.block(function.body)
+
+    def _codes(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> Iterator[CodeType]:
+        return (c for c in bytecode.nested(self.code) if (c.co_name, c.co_firstlineno) == _key(node))
+
     def visit_Name(self, node: ast.Name) -> ast.expr:
         if isinstance(node.ctx, ast.Load) and node.id in self.owners:
             return call(self.owners[node.id], "read", node.id, node)
-        return node
+        return self._read(node)
+
+    def visit_Subscript(self, node: ast.Subscript | ast.Attribute) -> ast.expr:
+        self.unread.add(node.value)
+        self.generic_visit(node)
+        if isinstance(node.ctx, ast.Store):
+            node.value = place(call(IDENTITY, "holder", node.value), node)
+        return self._read(node)
+
+    visit_Attribute = visit_Subscript
+
+    def _read(self, node: ast.Name | ast.Subscript | ast.Attribute) -> ast.expr:
+        is_read = isinstance(node.ctx, ast.Load) and node not in self.unread
+        return call(IDENTITY, "present", node) if is_read else node
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
+        self.unread.add(node.func)
         self.generic_visit(node)
         node.func = place(call(IDENTITY, "callee", node.func), node)
         return node
@@ -139,12 +180,10 @@ class Checker(ast.NodeTransformer):
         return self.block([ast.fix_missing_locations(step) for step in steps])
 
     def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> ast.stmt:
-        key = node.name, min(part.lineno for part in (node, *node.decorator_list))
-        codes = (code for code in bytecode.nested(self.code) if (code.co_name, code.co_firstlineno) == key)
-        free = {identifier for code in codes for identifier in code.co_freevars}
-        owners = self.inner[key] = {key: frame for key, frame in self.owners.items() if key in free}
+        free = {identifier for code in self._codes(node) for identifier in code.co_freevars}
+        owners = self.inner[_key(node)] = {key: frame for key, frame in self.owners.items() if key in free}
         self._defaults(node.args)
-        node.body = Checker(self.code, owners, self.inner).block(node.body)
+        node.body = Checker(self.code, owners, self.inner).body(node)
         return node
 
     visit_AsyncFunctionDef = visit_FunctionDef

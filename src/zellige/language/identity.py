@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Iterator, KeysView, ValuesView
 from types import FunctionType, MethodType
 from typing import Any
@@ -9,12 +10,15 @@ from typing import Any
 from zellige.dtypes import bool_
 from zellige.errors import ProgramError, UnsupportedError, ZelligeError
 from zellige.ir import build
-from zellige.language import bytecode, rewrite, slots, snapshots, sources, tracer, values
+from zellige.language import arrays, bytecode, rewrite, slots, snapshots, sources, tracer, values
+from zellige.language.arrays import Cell
 from zellige.language.unknown import Traced
 from zellige.language.values import Value
 
 _COLLECTIONS = (tuple, list, set, frozenset, dict, KeysView, ValuesView)
 _DEEPEST_PATTERN = 4
+
+present = arrays.present
 
 
 def callee(function: Any) -> Any:
@@ -72,6 +76,45 @@ def _call_cached(function: Any, /, *args: Any, **named: Any) -> Any:
             raise ProgramError(message, hint="call it before that, or take its cache away")
         now.adopt(f"the result of {function.__name__}", result)
     return result
+
+
+def _stores(old: Any, value: Any) -> bool:
+    """Store `value`, if it is assigned to an item or an attribute that holds a cell."""
+    if stores := isinstance(old, Cell) and values.is_scalar(value) and not isinstance(value, Cell):
+        old.write(value)
+    return stores
+
+
+class _Holder:
+    """Stands for an object while one of its items or attributes is assigned or updated."""
+
+    def __init__(self, held: Any) -> None:
+        object.__setattr__(self, "_zellige_held", held)
+
+    def __getattribute__(self, name: str) -> Any:
+        held = object.__getattribute__(self, "_zellige_held")
+        if name == "_zellige_held":
+            return held
+        old = inspect.getattr_static(held, name, None)
+        return old.read() if isinstance(old, Cell) else getattr(held, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not _stores(inspect.getattr_static(self._zellige_held, name, None), value):
+            setattr(self._zellige_held, name, value)
+
+    def __getitem__(self, key: Any) -> Any:
+        old = self._zellige_held[key]
+        return old.read() if isinstance(old, Cell) and isinstance(self._zellige_held, dict | list) else old
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        items = self._zellige_held
+        old = items.get(key) if isinstance(items, dict) else items[key] if isinstance(items, list) else None
+        if not _stores(old, value):
+            items[key] = value
+
+
+def holder(held: Any) -> Any:
+    return held if isinstance(held, Traced) else _Holder(held)
 
 
 def _unless(is_negated: bool, holds: Any) -> Any:

@@ -9,7 +9,6 @@ again. Those become mutable cells, and the program is traced again.
 from __future__ import annotations
 
 import contextlib
-import inspect
 import sys
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
@@ -19,10 +18,9 @@ from zellige import dtypes
 from zellige.dtypes import DType
 from zellige.errors import ProgramError
 from zellige.language import arrays, scalars, tracer, values
-from zellige.language.arrays import Array, Cell, Slice
+from zellige.language.arrays import Array, Cell, Slice, present
 from zellige.language.slots import same
 from zellige.language.tracer import Nesting, Retrace
-from zellige.language.unknown import Traced
 from zellige.language.values import Element, Value
 from zellige.language.vectors import Vector, VectorCell
 
@@ -71,38 +69,6 @@ def _is_refreshed(inner: _Binding, outer: _Binding) -> bool:
     return isinstance(outer.value, Value) and "branch loop" in kinds
 
 
-def _stores(old: Any, value: Any) -> bool:
-    """Store `value`, if it is assigned to an item or an attribute that holds a cell."""
-    if stores := isinstance(old, Cell) and values.is_scalar(value) and not isinstance(value, Cell):
-        old.write(value)
-    return stores
-
-
-class _Holder:
-    """Stands for an object while one of its items or attributes is assigned or updated."""
-
-    def __init__(self, held: Any) -> None:
-        object.__setattr__(self, "_zellige_held", held)
-
-    def __getattr__(self, name: str) -> Any:
-        old = inspect.getattr_static(self._zellige_held, name, None)
-        return old.read() if isinstance(old, Cell) else getattr(self._zellige_held, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if not _stores(inspect.getattr_static(self._zellige_held, name, None), value):
-            setattr(self._zellige_held, name, value)
-
-    def __getitem__(self, key: Any) -> Any:
-        old = self._zellige_held[key]
-        return old.read() if isinstance(old, Cell) and isinstance(self._zellige_held, dict | list) else old
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        items = self._zellige_held
-        old = items.get(key) if isinstance(items, dict) else items[key] if isinstance(items, list) else None
-        if not _stores(old, value):
-            items[key] = value
-
-
 class Names:
     def __init__(self) -> None:
         self.tracer = tracer.current()
@@ -124,7 +90,7 @@ class Names:
             if binding.overwritten and binding.overwritten[0].is_open:
                 self._carried(name, binding, *binding.overwritten)
             binding.last_read, value = self.tracer.epoch, binding.value
-        return value.read() if isinstance(value, Cell) else value
+        return present(value)
 
     def assign(self, name: str, value: Any) -> Any:
         visible = self._assignable(name)
@@ -153,7 +119,7 @@ class Names:
             fresh = self.tracer.unnamed.intersection(value.scalar.expr.vars)
             if len(fresh) == 1:
                 self.tracer.give_name(fresh.pop(), name)
-        return self._bind(name, self.copy(value), False)
+        return self._bind(name, present(value), False)
 
     def item(self, name: str, value: Any) -> Any:
         """Bind the target of `for`."""
@@ -178,13 +144,6 @@ class Names:
         if any(scope.kind not in ("kernel", "host") for scope in self.tracer.scope.outwards(self.entry)):
             self._fail(name, "belongs to another function, but is assigned at run time")
         return values.pin(value)
-
-    def holder(self, held: Any) -> Any:
-        return held if isinstance(held, Traced) else _Holder(held)
-
-    def copy(self, value: Any) -> Any:
-        """A cell that is read from an item or an attribute gives its present value, as a name does."""
-        return value.read() if isinstance(value, Cell) else value
 
     def update(self, name: str, old: Any, result: Any) -> Any:
         """Assign the `result` of `+=` or its kin."""
@@ -220,7 +179,7 @@ class Names:
             value.is_named = True
             now.give_name(value.element.array.buffer, name)
         elif isinstance(value, Value):
-            value = values.pin(self.copy(value), name)
+            value = values.pin(present(value), name)
         elif isinstance(value, VectorCell) and value.is_named:
             value = Vector(value.lanes)
         elif isinstance(array := arrays.scalars_of(value), Array):

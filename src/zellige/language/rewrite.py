@@ -54,7 +54,6 @@ class _Rewriter(Checker):
         self.parameters = [*arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs]
         self.outer: set[str] = set()
         self.loops: list[str] = []
-        self.callee: ast.expr | None = None
         self.count = 0
 
     def temporary(self) -> str:
@@ -70,7 +69,7 @@ class _Rewriter(Checker):
                 return [self.through_frame("assign_outer", target.id, lambda_of(name(target.id)), value)]
             return [self.through_frame(method, target.id, value)]
         if not isinstance(target, ast.Tuple | ast.List):
-            return [ast.Assign([self.item(target)], value)]
+            return [ast.Assign([self.visit(target)], value)]
         slots: list[ast.expr] = []
         rest: list[ast.stmt] = []
         for part in target.elts:
@@ -80,29 +79,11 @@ class _Rewriter(Checker):
         count = -1 if any(isinstance(slot, ast.Starred) for slot in slots) else len(slots)
         return [ast.Assign([ast.Tuple(slots, ast.Store())], call(self.frame, "unpack", value, count)), *rest]
 
-    def item(self, target: Any) -> Any:
-        """A target that is a subscript or an attribute."""
-        self.generic_visit(target)
-        target.value = call(self.frame, "holder", target.value)
-        return target
-
     def visit_Nonlocal(self, node: ast.Nonlocal | ast.Global) -> ast.stmt:
         self.outer.update(node.names)
         return node
 
     visit_Global = visit_Nonlocal
-
-    def visit_Subscript(self, node: ast.Subscript | ast.Attribute) -> ast.expr:
-        """An item or an attribute that holds a cell gives its present value."""
-        is_callee = node is self.callee
-        self.generic_visit(node)
-        return call(self.frame, "copy", node) if isinstance(node.ctx, ast.Load) and not is_callee else node
-
-    visit_Attribute = visit_Subscript
-
-    def visit_Call(self, node: ast.Call) -> ast.expr:
-        self.callee = node.func
-        return super().visit_Call(node)
 
     def visit_Assign(self, node: ast.Assign) -> list[ast.stmt]:
         if len(node.targets) == 1:
@@ -113,11 +94,10 @@ class _Rewriter(Checker):
 
     def visit_AugAssign(self, node: ast.AugAssign) -> Any:
         if not isinstance(node.target, ast.Name):
-            node.target, node.value = self.item(node.target), self.visit(node.value)
-            return node
+            return self.generic_visit(node)
         key, old, new = node.target.id, self.temporary(), self.temporary()
         if key in self.outer:
-            present, store = call(self.frame, "copy", name(key)), self.bind(node.target, name(new))
+            present, store = call(IDENTITY, "present", name(key)), self.bind(node.target, name(new))
         else:
             present = call(self.frame, "read", key, name(key))
             store = [self.through_frame("update", key, name(old), name(new))]
@@ -252,7 +232,7 @@ def _rewritten_code(function: Any, is_traced: bool, outer_names: tuple[str, ...]
     if is_traced:
         _Rewriter(node, checker).function(node)
     else:
-        node.body = checker.block(node.body)
+        node.body = checker.body(node)
     for parameter in ast.walk(node.args):
         if isinstance(parameter, ast.arg):
             parameter.annotation = None

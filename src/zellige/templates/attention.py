@@ -22,8 +22,8 @@ from zellige.templates.sequences import Batch, Heads, Packed, Paged, Sequence, c
 LOG2_E = math.log2(math.e)
 _MOST_MERGED_TERMS = 32 * 256
 _SHARING_BLOCKS = 4
-_COARSE = 2.0**24
-"""From here on, neighbouring float32 numbers are more than 1 apart."""
+_LARGE_EXPONENT = 2.0**10
+"""Below this, the rounding of `peak * factor` changes a weight by less than a 16-bit float would show."""
 _LIFT = 32.0
 """With weights up to 2 to this power, only negligible products with a normal number are subnormal."""
 
@@ -137,17 +137,6 @@ def _finite(peak: Any) -> Any:
 
 def _ratio(part: Any, whole: Any) -> Any:
     return T.Select(whole == 0, 0.0, part / whole)
-
-
-def _row_factor(base: Any, factor: float) -> Any:
-    """The `f` of `exp2(score * f - base * f)`, which is one fused instruction for each score.
-
-    The rounding error of `base * f` scales all of a row's weights, and overflows once scores are coarse.
-    A power of two has no such error, and changes the weights about as much as those scores' own rounding.
-    It keeps `base * f` below 2**27, where a sum with the spare is off by less than 8.
-    """
-    exponent = T.min(math.floor(math.log2(factor)) + 127, 280 - (T.reinterpret(base, T.int32) >> 23 & 255))
-    return T.Select(T.abs(base) < _COARSE / factor, factor, T.reinterpret(exponent << 23, T.float32))
 
 
 def _next_spare(so_far: Any, most_added: Any) -> Any:
@@ -343,7 +332,7 @@ def attend(
         allocate = T.alloc_shared if value_size > LARGEST_HEAD or swapped else T.alloc_fragment
         weights = allocate((rows, span), dtype)
         own_acc, acc = sums_of(value_width)
-        peak, top, base, own, decay, spare = (T.alloc_fragment((rows,), T.float32) for _ in range(6))
+        peak, top, base, large, decay, spare = (T.alloc_fragment((rows,), T.float32) for _ in range(6))
         total, partial, whole = (T.alloc_fragment((rows,), T.float32) for _ in range(3))
 
         seen_by_all = scoring.end(sequence, mine.position(0))
@@ -383,21 +372,24 @@ def attend(
                 T.reduce_max(own_scores, top, dim=int(not swapped))
                 for i in T.Parallel(rows):
                     earlier, peak[i] = peak[i], T.max(peak[i], top[i])
-                    greatest = _finite(peak[i])
-                    own[i] = factor if subtracts_first else _row_factor(greatest, factor)
-                    drop, wanted = (earlier - greatest) * factor, spare[i]
+                    base[i] = _finite(peak[i])
+                    drop, old = (earlier - base[i]) * factor, spare[i]
                     if adapts:
-                        most_added = (top[i] - greatest) * own[i] + math.log2(span)
-                        wanted = _next_spare(T.log2(total[i]) + spare[i] + drop, most_added)
-                    base[i] = greatest if subtracts_first else T.ieee_fmaf(greatest, own[i], wanted, "ru")
-                    if adapts and not subtracts_first:
-                        wanted = T.ieee_fmaf(-greatest, own[i], base[i])
-                    decay[i], spare[i] = T.exp2(drop + (spare[i] - wanted) if adapts else drop), wanted
+                        most_added = (top[i] - base[i]) * factor + math.log2(span)
+                        spare[i] = _next_spare(T.log2(total[i]) + old + drop, most_added)
+                    decay[i] = T.exp2(drop + (old - spare[i]) if adapts else drop)
+                    if not subtracts_first:
+                        large[i] = T.Select(T.abs(base[i]) > _LARGE_EXPONENT / factor, base[i], 0.0)
+                        base[i] = (base[i] - large[i]) * factor + spare[i]
+                if not subtracts_first:  # One fused instruction then serves, and only rare rows take another.
+                    for i, j in T.Parallel(rows, span):
+                        if large[i] != 0:
+                            scores[i, j] -= large[i]
                 for i, j in T.Parallel(rows, span):
                     if subtracts_first:
                         scores[i, j] = T.exp2((scores[i, j] - base[i]) * factor - spare[i])
                     else:
-                        scores[i, j] = T.exp2(scores[i, j] * own[i] - base[i])
+                        scores[i, j] = T.exp2(scores[i, j] * factor - base[i])
                 T.reduce_sum(own_scores, partial, dim=int(not swapped))
                 for i in T.Parallel(rows):
                     total[i] = total[i] * decay[i] + partial[i]

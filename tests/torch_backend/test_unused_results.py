@@ -124,6 +124,12 @@ def test_so_it_is_with_a_tensor_subclass():
     assert values.grad.eq(2).all()
 
 
+def test_a_function_that_gets_a_tensor_twice_gives_it_both_gradients(device):
+    x = torch.ones(4, device=device, requires_grad=True)
+    torch.compile(lambda x: sum(Biased.apply(x, x, x)), backend="zellige")(x).sum().backward()
+    assert x.grad.eq(2 + 2 + 1).all()
+
+
 class Noisy(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, y):

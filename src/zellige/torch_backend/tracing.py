@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo.variables.higher_order_ops import AutogradFunctionApplyVariable
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
@@ -227,6 +228,15 @@ def sees_missing_gradients(names: set[str]) -> bool:
     return "autograd_function_apply" in names and any("materialize_grads" in code.co_names for code in traced)
 
 
+def _refuse_repeats(apply: Callable[..., Any], variable: Any, tracer: Any, args: Any, kwargs: Any) -> Any:
+    """An older Dynamo keeps only the last gradient of a tensor that an `autograd.Function` gets twice."""
+    examples = [x.as_proxy().node.meta["example_value"] for x in args if x.is_tensor()]
+    if len({*map(id, examples)}) < len(examples):
+        cause = "an autograd.Function gets one tensor twice"
+        torch._dynamo.exc.unimplemented(gb_type=cause, context="", explanation=cause, hints=["pass a view"])
+    return apply(variable, tracer, args, kwargs)
+
+
 def writes_apart(module: GraphModule) -> Callable[[Sequence[Any]], bool]:
     """A test that no written argument overlaps another. AOTAutograd looks only at those of the first call."""
     inputs: Any = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
@@ -325,3 +335,8 @@ def keep_strides(module: GraphModule) -> None:
     _mend_calls(
         module, lambda x: _through_a_copy if _name_of(x) and type(x.kwargs.get("out")) is Node else None
     )
+
+
+if torch.__version__ < "2.13":  # It compares as a version.
+    _apply = _mended(_refuse_repeats, AutogradFunctionApplyVariable.call_function)
+    AutogradFunctionApplyVariable.call_function = _apply  # type: ignore[method-assign]

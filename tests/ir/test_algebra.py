@@ -122,18 +122,22 @@ def test_substitution_keeps_values():
         assert_means(walk.substitute(expr, {var: replacement}), expected, indices.values(), seed)
 
 
-def test_whatever_is_proved_holds():
+@pytest.mark.parametrize("proves, seeds", [(Facts.proves, 3000), (Facts.proves_by_cases, 600)])
+def test_whatever_is_proved_holds(proves, seeds):
     proved = 0
-    for seed in range(3000 * ROUNDS):
+    for seed in range(seeds * ROUNDS):
         indices, facts, possible = Indices(seed), Facts(), True
         for condition, holds in (indices.condition(1 + seed % 2) for _ in range(3)):
             assert_means(condition, holds, indices.values(), seed)
+            if proves is Facts.proves_by_cases and seed % 3 == 0:
+                other, also = indices.condition(1)
+                condition, holds = build.not_(build.all_of((condition, other))), ~(holds & also)
             facts, possible = facts.given(condition), possible & holds
         for goal, holds in (indices.condition(1) for _ in range(4)):
-            if not isinstance(goal, Const) and facts.proves(goal):
+            if not isinstance(goal, Const) and proves(facts, goal):
                 proved += possible.any()
                 assert holds[possible].all(), f"seed {seed}: {goal} does not follow from {facts}"
-    assert proved > 100
+    assert proved > seeds // 30
 
 
 def test_a_block_of_a_ragged_grid_starts_inside():

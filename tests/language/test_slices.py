@@ -208,6 +208,42 @@ def test_a_conditional_expression_makes_an_index_negative_as_a_branch_does(backe
     assert_same(run(backend, program, a), expected)
 
 
+def test_an_index_that_is_negative_in_each_of_its_cases_counts_from_the_end(backend):
+    @T.prim_func
+    def program(a: T.Tensor(8), n: T.int32, out: T.Tensor((8, 5))):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(T.max(n, 0)):
+                out[0, i] = a[T.max(i - 1, 0) - n]
+                out[1, i] = a[T.clamp(i + 2, 0, n - 1) - n]
+                out[2, i] = a[(i - 2 if i > 2 else i) - n]
+                out[3, i] = a[T.max(i - 1, 0) // 2 - n]
+                out[4, i] = a[(i + 1) % n - n]
+                out[5, i] = a[i % 4 - n]
+                out[6, i] = a[~i]
+                out[7, i] = a[T.max(i, 1) - n]  # For n = 1 it is not negative.
+
+    a = distinct(8)
+    places = [[3, 3, 4, 5, 6], [5, 6, 7, 7, 7], [3, 4, 5, 4, 5], [3, 3, 3, 4, 4], [4, 5, 6, 7, 3]]
+    places += [[3, 4, 5, 6, 3], [7, 6, 5, 4, 3]]
+    assert_same(run(backend, program, a, 5), torch.cat((a[torch.tensor(places)], torch.zeros(1, 5))))
+
+
+def test_alternatives_and_promises_make_an_index_negative_too(backend):
+    @T.prim_func
+    def program(a: T.Tensor(8), n: T.int32, out: T.Tensor((5, 4))):
+        with T.Kernel(1, threads=32):
+            T.assume(n > 0)
+            for i in T.Parallel(4):
+                out[0, i] = a[i - 2] if i in (0, 1) else 0
+                out[1, i] = 0 if i >= 2 or n > 9 else a[i - 2]
+                out[2, i] = a[-i] if i else 0
+                out[3, i] = a[-n]
+                out[4, i] = a[i - 2] if i == 0 or n < 9 else 0  # It only may be negative.
+
+    expected = [[7, 8, 0, 0], [7, 8, 0, 0], [0, 8, 7, 6], [6] * 4, [0, 0, 1, 2]]
+    assert_same(run(backend, program, torch.arange(1.0, 9), 3), expected)
+
+
 @pytest.mark.parametrize("dtype", ["int8", "uint32"])
 def test_bounds_in_a_type_that_wraps_keep_their_meaning(backend, dtype):
     @T.prim_func

@@ -201,6 +201,8 @@ def _integer_bounds(name: str, args: tuple[Expr, ...]) -> tuple[int, int] | None
         return FOLD[name](a.lo, b.lo), FOLD[name](a.hi, b.hi)
     if name == "bit_and" and (masks := [arg.hi for arg in args if arg.lo >= 0]):
         return 0, min(masks)
+    if name == "bit_not" and a.dtype.is_signed:
+        return ~a.hi, ~a.lo
     if name == "floormod" and b.lo > 0:
         return 0, b.hi - 1
     if name in ("floordiv", "shr") and b.lo == b.hi > 0:

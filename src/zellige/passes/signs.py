@@ -59,10 +59,12 @@ def count_from_the_end(body: Block, launch: Declarations) -> Block:
                 yield replace(stmt, body=tuple(visit(stmt.body, inside)))
             else:
                 yield walk.map_blocks(stmt, partial(visit, facts=facts))
+                facts = facts.given(stmt.scalar(0)) if walk.is_call(stmt, "assume", "assert") else facts
 
     return tuple(visit(body, Facts().inside_loops(launch.blocks, launch.grid)))
 
 
 def _from_the_end(facts: Facts, index: Expr, size: Expr) -> Expr:
     is_open = index.lo < 0 <= index.hi and index.vars
-    return arith.add(index, size) if is_open and facts.proves(build.compare("lt", index, 0)) else index
+    is_negative = is_open and facts.proves_by_cases(build.compare("lt", index, 0))
+    return arith.add(index, size) if is_negative else index

@@ -127,3 +127,53 @@ def test_a_wide_term_that_loses_leaves_a_narrow_extreme_alone(backend):
     terms, start = torch.full((64,), 2**63 - 1), torch.tensor([9, -9], dtype=torch.int32)
     terms[40] = 5
     assert_same(run(backend, program, terms, Out(start)), torch.tensor([5, -5], dtype=torch.int32))
+
+
+@pytest.mark.parametrize("element, term", [("int32", "uint32"), ("int8", "uint32"), ("int64", "uint64")])
+def test_a_signed_extreme_of_unsigned_terms_compares_as_the_statement_does(backend, element, term):
+    @T.prim_func
+    def program(terms: T.Tensor((2, 32), "int64"), out: T.Tensor(4, element)):
+        with T.Kernel(1, threads=32):
+            least = T.alloc_shared(2, element)
+            T.copy(out[2:], least)
+            for row, i in T.Parallel(2, 32):
+                out[row] = T.max(out[row], T.cast(terms[row, i], term))
+                least[row] = T.min(least[row], T.cast(terms[row, i], term))
+            T.copy(least, out[2:])
+
+    terms, start = torch.full((2, 32), 20), torch.tensor([-9, 9, -9, 9], dtype=getattr(torch, element))
+    terms[0, 5], terms[1, 7] = 510, -3
+    assert_same(run(backend, program, terms, Out(start)), [-9, -3, 20, 9])
+
+
+def test_updates_of_flags_and_between_16_bit_floats_all_count(backend):
+    @T.prim_func
+    def program(keys: T.Tensor(64, "int32"), flags: T.Tensor((4, 4), "bool"), sums: T.Tensor(4, "bfloat16")):
+        with T.Kernel(2, threads=32) as b:
+            for i in T.Parallel(32):
+                key, at = keys[32 * b + i], 32 * b + i
+                flags[0, key] |= at == 5
+                flags[1, key] &= at != 6
+                flags[2, key] ^= at < 7
+                flags[3, key] = T.max(flags[3, key], at - 62)
+                sums[key] += T.float16(2)
+
+    start = torch.tensor([False, True, False, False])[:, None].repeat(1, 4)
+    flags, sums = run(
+        backend, program, torch.arange(64).int() % 4, Out(start), Out(torch.zeros(4).bfloat16())
+    )
+    assert_same(flags.view(torch.uint8), [[0, 1, 0, 0], [1, 1, 0, 1], [0, 0, 0, 1], [0, 0, 0, 1]])
+    assert_same(sums, [32] * 4)
+
+
+@pytest.mark.parametrize("update", [lambda x: x - 0.5, lambda x: T.max(T.int32(x), 3)])
+@pytest.mark.parametrize("blocks, threads, iterations", [(4, 1, 1), (1, 4, 1), (1, 1, 4)])
+def test_updates_that_meet_and_that_no_atomic_computes_are_refused(update, blocks, threads, iterations):
+    with refused(ProgramError, "no atomic on int64"):
+
+        @T.prim_func
+        def program(keys: T.Tensor(4, "int32"), out: T.Tensor(4, "int64")):
+            with T.Kernel(blocks, threads=threads) as b:
+                for i in T.Parallel(iterations) if iterations > 1 else [0]:
+                    key = keys[b + T.get_thread_binding() + i]
+                    out[key] = update(out[key])  # here

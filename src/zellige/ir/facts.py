@@ -122,7 +122,7 @@ class Facts:
             if isinstance(part, Op) and part.op in ("min", "max", "select") and part.dtype == index:
                 *tests, a, b = part.args
                 test = tests[0] if tests else build.compare("le", *((a, b) if part.op == "min" else (b, a)))
-                rules = (walk.rewriter({part: side}.get) for side in (a, b))
+                rules = (walk.rewriter(dict[Expr, Expr]({part: side}).get) for side in (a, b))
                 return [
                     (replace(self, non_negative=(*map(rule, self.non_negative),)).given(case), rule(goal))
                     for case, rule in zip((test, build.not_(test)), rules, strict=True)

@@ -197,10 +197,10 @@ class Reducer(Array):
             return
         indices = self.indices_of(self._parts(key))
         update = races.self_update(Store(self.buffer, indices, values.to_expr(value, self.buffer.dtype)))
-        if update is None or update[0] != self.op:
+        if update is None or update.op != self.op or not update.keeps_to(self.buffer.dtype):
             hint = "use T.reducer_update"
             raise ProgramError(f"{self.name} is a reducer, so it cannot be assigned to", hint=hint)
-        self.feed(indices, update[1])
+        self.feed(indices, update.term)
 
     def feed(self, indices: tuple[Expr, ...], term: Expr) -> None:
         now = tracer.in_kernel("T.reducer_update")

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
+from zellige import dtypes
 from zellige.errors import ProgramError
 from zellige.ir import arith, blocks, build, sampling, walk
 from zellige.ir.expr import Buffer, Const, Expr, Load, Op, Var
@@ -17,34 +18,71 @@ from zellige.ir.stmt import Block, Call, For, Let, Parallel, Stmt, Store
 from zellige.passes.declarations import Declarations
 
 _IDEMPOTENT = ("min", "max", "bit_and", "bit_or")
+_ON_FLAGS = {
+    **dict.fromkeys(("or", "bit_or", "max", "add"), "bit_or"),
+    **dict.fromkeys(("and", "bit_and", "min"), "bit_and"),
+    **dict.fromkeys(("ne", "bit_xor"), "bit_xor"),
+}
+"""What each update of a boolean comes to."""
 _GUESSES = 3, 1_000_003
 """For sizes and other values from outside the loop. A race is certain only if both show it."""
 
 
-def self_update(store: Store) -> tuple[str, Expr] | None:
-    """`(op, term)` if the store is `x[i] = op(x[i], term)`, for an op that may be applied in any order."""
+class Update(NamedTuple):
+    """`x[i] = op(x[i], term)`, for an op that may be applied in any order."""
+
+    op: str
+    term: Expr
+    """In the element's type, or in that of the other sign if `op` orders the two in that."""
+    is_exact: bool
+    """If not, the element is cut short on the way, or changes between float and integer."""
+
+    def keeps_to(self, dtype: dtypes.DType) -> bool:
+        return self.is_exact and self.term.dtype == dtype
+
+
+def self_update(store: Store) -> Update | None:
     old, value = build.load(store.buffer, *store.indices), store.value
-    if isinstance(value, Op) and value.op == "cast" and value.args[0].dtype.is_float == old.dtype.is_float:
+    is_flag, is_exact = old.dtype == dtypes.bool_, True
+    while isinstance(value, Op) and value.op == "cast" and (is_flag or value.args[0].dtype != dtypes.bool_):
         value = value.args[0]
-    name = "add" if getattr(value, "op", "") == "sub" else getattr(value, "op", "")
+        is_exact &= value.dtype.is_float == old.dtype.is_float and value.dtype.bits >= old.dtype.bits
+    written = getattr(value, "op", "")
+    name = "add" if written == "sub" else written
 
     def terms(expr: Expr) -> list[Expr]:
         if isinstance(expr, Op) and expr.op == "sub" and name == "add":
             return [*terms(expr.args[0]), build.op("neg", expr.args[1])]
-        is_chain = getattr(expr, "op", "") == name
+        is_chain = getattr(expr, "op", "") == name and expr.args[0].dtype == value.dtype
         return [term for arg in expr.args for term in terms(arg)] if is_chain else [expr]
 
-    if name not in ("add", "bit_xor", *_IDEMPOTENT):
+    if name not in (_ON_FLAGS if is_flag else ("add", "bit_xor", *_IDEMPOTENT)):
         return None
     found = terms(value)
     others = [term for term in found if term != build.cast(old, term.dtype)]
     if len(others) != len(found) - 1 or any(b.root is old.buffer.root for t in others for b in t.buffers):
         return None
     term = functools.reduce(functools.partial(build.op, name), others)
-    is_wider = old.dtype.is_integer and build.fits(old, term.dtype) and not build.fits(term, old.dtype)
-    if name in ("min", "max") and is_wider:  # A term that loses must not wrap round to one that wins.
-        term = build.op(name, term, build.cast(build.reduction_identity(name, old.dtype), term.dtype))
-    return name, build.cast(term, old.dtype)
+    if is_flag:
+        term = build.op(name, build.const(_ON_FLAGS[name] == "bit_and", term.dtype), term)
+        return Update(_ON_FLAGS[name], build.cast(term, old.dtype), is_exact and written != "sub")
+    if is_exact and name in ("min", "max") and old.dtype.is_integer:
+        return Update(name, _rival(name, old, term), True)
+    return Update(name, build.cast(term, old.dtype), is_exact)
+
+
+def _rival(name: str, old: Load, term: Expr) -> Expr:
+    """`term` in the bits of `old`, ranked as it was: one that loses must not wrap round to one that wins."""
+    dtype = old.dtype
+    least, most = (build.const(limit, term.dtype) for limit in (dtype.lowest, dtype.highest))
+    if build.fits(old, term.dtype):
+        limited = build.op(name, term, most if name == "min" else least)
+        return build.cast(term if build.fits(term, dtype) else limited, dtype)
+    if term.dtype.bits == dtype.bits:
+        return term
+    # In a wider unsigned type, the negative elements lie at the top, beyond a gap.
+    limited = build.select(build.compare("lt", term, least), build.op("min", term, most), term)
+    return build.cast(limited, dtypes.unsigned(dtype.bits))
 
 
 def settle_races(body: Block, launch: Declarations) -> Block:
@@ -72,11 +110,23 @@ def _with_reads_in_their_updates(loop: Parallel) -> Parallel:
 
 
 def as_atomic(store: Store) -> Call | None:
-    update = self_update(store)
-    if update is None or store.buffer.dtype.bits < 8:
+    update, buffer = self_update(store), store.buffer
+    if update is None or not update.is_exact or buffer.dtype.bits < 8:
         return None
-    element = build.region(store.buffer, store.indices)
-    return Call("atomic", (element, update[1]), {"op": update[0]}, span=store.span)
+    term = build.cast(update.term, dtypes.uint8) if buffer.dtype == dtypes.bool_ else update.term
+    if term.dtype != buffer.dtype:
+        buffer = Buffer(buffer.name, term.dtype, buffer.shape, buffer.strides, buffer.scope, buffer)
+    return Call("atomic", (build.region(buffer, store.indices), term), {"op": update.op}, span=store.span)
+
+
+def made_atomic(update: Store) -> Block:
+    """For an update that others may make at the same time, and which would be lost as it is."""
+    if call := as_atomic(update):
+        return (call,)
+    name, dtype = update.buffer.name, update.buffer.dtype
+    message = f"updates may meet at an element of {name}, and no atomic on {dtype} computes this one"
+    hint = "give the element and the term one type of 8 bits or more, as with T.cast"
+    raise ProgramError(message, update.span, hint=hint)
 
 
 def share_between_blocks(body: Block, launch: Declarations) -> Block:
@@ -87,7 +137,7 @@ def share_between_blocks(body: Block, launch: Declarations) -> Block:
     results = {var for call in everything if isinstance(call, Call) for var in call.results}
     atomics: dict[Stmt, Block] = {}
     for store, path in sampling.paths(body) if axes else ():
-        if not (isinstance(store, Store) and store.buffer.scope == "global" and (call := as_atomic(store))):
+        if not (isinstance(store, Store) and store.buffer.scope == "global" and self_update(store)):
             continue
         deciding = definitions.inputs([*store.indices, *sampling.tests(path)])
         # What a thread keeps, or gets from an atomic, is taken for the number of its block's own tile.
@@ -99,9 +149,9 @@ def share_between_blocks(body: Block, launch: Declarations) -> Block:
         in_parallel = any(isinstance(step, Counter) and step.var in lanes for step in path)
         is_spread = any(arith.stride_along(index, thread) for index in store.indices)
         if in_parallel or is_spread or _picks_one_thread(_conditions(path), thread):
-            atomics[store] = (call,)
+            atomics[store] = made_atomic(store)
         elif deciding.isdisjoint((thread, sampling.UNKNOWN)):
-            atomics[store] = blocks.when(build.compare("eq", thread, 0), (call,))
+            atomics[store] = blocks.when(build.compare("eq", thread, 0), made_atomic(store))
     body = walk.replaced(body, atomics) if atomics else body
     # With the result of an atomic, blocks may take turns.
     if not any(walk.is_call(stmt, "atomic") and walk.bound_vars(stmt) for stmt in everything):
@@ -208,12 +258,10 @@ class _Loop:
         reads = [t for t in others if t.access.indices == store.indices and not t.access.is_write]
         reads = [t for t in reads if t.access.buffer is store.buffer and not t.access.extents]
         differs = any(self.meet(write, guess, [store.value]) is not False for guess in _GUESSES)
-        if update and update[0] in _IDEMPOTENT and not differs and len(write.path) == len(self.loop.vars):
+        if update and update.op in _IDEMPOTENT and not differs and len(write.path) == len(self.loop.vars):
             return {}
-        if update and (atomic := as_atomic(store)):
-            reads = [t for t in reads if not self._updates(t, update[0])]
-            if not reads:
-                return {store: (atomic,)}
+        if update and not (reads := [t for t in reads if not self._updates(t, update.op)]):
+            return {store: made_atomic(store)}
         early = [read for read in reads if update or read.order <= write.order]
         if is_certain and early:
             _refuse(early[0], f"reads an element of {store.buffer.name} that others change as well")
@@ -225,7 +273,7 @@ class _Loop:
     def _updates(self, touch: _Touch, op: str) -> bool:
         store = touch.access.stmt
         update = isinstance(store, Store) and store.buffer is touch.access.buffer and self_update(store)
-        return bool(update and update[0] == op)
+        return bool(update and update.op == op)
 
     def _varies(self, expr: Expr) -> bool:
         """Whether it may differ between iterations."""

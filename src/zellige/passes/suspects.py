@@ -57,7 +57,7 @@ def _start(root: Buffer, reader: Stmt, outermost: Stmt) -> Block:
 def _accumulation(stmt: Stmt, root: Buffer) -> str | None:
     """The operation by which `stmt` folds other values into `root`, if that is what it does."""
     if isinstance(stmt, Store) and stmt.buffer is root and (update := races.self_update(stmt)):
-        return update[0]
+        return update.op if update.keeps_to(root.dtype) else None
     if walk.is_call(stmt, "reduce") and not stmt.attrs["clear"]:
         return stmt.attrs["op"] if stmt.region(0).buffer is root else None
     return None

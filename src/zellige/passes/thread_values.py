@@ -330,7 +330,7 @@ def _checks_of_loop(loop: Parallel, flow: _Flow) -> Block:
         update = races.self_update(stmt) if isinstance(stmt, Store) else None
         is_update = isinstance(stmt, Call) or update
         if is_update and all(flow.kernel.is_by_thread(i) or not i.vars for i in indices):
-            operands = (update[1],) if update else operands[-1:]
+            operands = (update.term,) if update else operands[-1:]
         kind = max(flow.kind(operands, place.locals), place.choice, flow.kind(loop.extents, entry.locals))
         is_doubtful |= kind >= _Kind.OWN
         if (kind == _Kind.OWN and entry.is_sure) or (kind == _Kind.CARRIED and buffer.scope != "local"):
@@ -363,7 +363,8 @@ def _settled_store(store: Store, flow: _Flow) -> Block | None:
         # A variable that a thread keeps is taken for a place of its own, and a table for a scatter.
         is_scatter = any(load.buffer.scope != "local" and flow.kind([load], place.locals) for load in loads)
         has_own_axis = any(arith.stride_along(index, kernel.thread) for index in store.indices)
-        return (atomic,) if atomic and is_scatter and not has_own_axis else None
+        may_meet = is_scatter and not has_own_axis
+        return races.made_atomic(store) if may_meet and races.self_update(store) else None
     if where:
         places = kernel.leaves(store.indices)
         if kernel.count(places, flow.group) == kernel.count([*places, *kernel.leaves([value])], flow.group):

@@ -18,7 +18,7 @@ from zellige.graph.aten.program import Program, Value, from_fx
 from zellige.graph.aten.recording import Recordings
 from zellige.graph.dims import LARGEST_SYMBOL
 from zellige.runtime.collector import collector_paused
-from zellige.torch_backend import reports, tracing, unused
+from zellige.torch_backend import reports, tracing, untraced, unused
 from zellige.torch_backend.capture import capture
 from zellige.torch_backend.derivatives import refusing_second_derivatives
 from zellige.torch_backend.execution import NOT_WRITABLE, executor
@@ -158,10 +158,10 @@ def _through_autograd(
 def _in_torch(module: torch.fx.GraphModule, reason: str) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
         if not reports.OPEN:
-            return module(*args)
+            return untraced.run(module, *args)
         devices = (arg.device for arg in args if getattr(arg, "is_cuda", False))
         fallback = reports.Fallback("a whole graph", reason)
-        return reports.timed(module, next(devices, torch.device("cpu")), fallback)(*args)
+        return reports.timed(untraced.run, next(devices, torch.device("cpu")), fallback)(module, *args)
 
     return run
 
@@ -170,7 +170,7 @@ def _compile(module: torch.fx.GraphModule, example_inputs: Sequence[Any], settin
     names = tracing.names_called(module)
     if tracing.sees_missing_gradients(names):  # Dynamo then compiles what this function calls, by itself.
         raise torch._dynamo.exc.SkipFrame("it calls an autograd.Function that uses set_materialize_grads")
-    tracing.mend_checkpoints(module)
+    tracing.mend_higher_operators(module)
     if reason := tracing.why_not_traced(module, names):
         return _in_torch(module, reason)
     returned = tracing.returned_inputs(module)

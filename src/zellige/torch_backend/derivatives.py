@@ -11,7 +11,7 @@ import torch
 from zellige.runtime.autograd import is_differentiated, run_unseen
 
 
-class _Anchor(torch.autograd.Function):
+class Anchor(torch.autograd.Function):
     """An empty tensor that depends on the inputs, and does not keep their memory."""
 
     @staticmethod
@@ -23,7 +23,7 @@ class _Anchor(torch.autograd.Function):
         return (None,) * len(ctx.needs_input_grad)
 
 
-def _mark_gradients(anchor: torch.Tensor, outgoing: Sequence[Any], incoming: Sequence[Any]) -> Any:
+def mark_gradients(anchor: torch.Tensor, outgoing: Sequence[Any], incoming: Sequence[Any]) -> Any:
     if not is_differentiated(sources := (anchor, *incoming)):
         return None
     hint = "differentiate twice through the function itself, without torch.compile"
@@ -49,12 +49,12 @@ def refusing_second_derivatives(compiled: Callable[..., Any]) -> Callable[..., A
         if not sources:
             return compiled(*args)
         with torch.enable_grad():  # The graph may switch it on.
-            anchor = _Anchor.apply(*sources)
+            anchor = Anchor.apply(*sources)
         results = compiled(*args)
         if anchor.grad_fn and (node := _compiled_node((*results, *args), anchor.grad_fn._sequence_nr())):
             # No saved tensor is overwritten, so any call may retain its graph.
             node._forward_cls.metadata.bw_donated_idxs = []
-            node.register_hook(functools.partial(_mark_gradients, anchor))
+            node.register_hook(functools.partial(mark_gradients, anchor))
             node.set_materialize_grads(False)  # See unused.py.
         return results
 

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from zellige.errors import DTypeError
 from zellige.graph.aten.program import UNDECLARED_WRITERS, dense_order
 from zellige.graph.lowering.arguments import Writable
-from zellige.torch_backend import attention, checkpoints, flex  # noqa: F401
+from zellige.torch_backend import attention, flex, untraced  # noqa: F401
 from zellige.torch_backend.unused import differentiated_results
 
 _MISTRACED = frozenset({"multilabel_margin_loss", "istft"})
@@ -321,9 +321,8 @@ def mend(module: GraphModule) -> None:
     _mend_calls(module, lambda node: _MENDS.get(_name_of(node)))
 
 
-def mend_checkpoints(module: GraphModule) -> None:
-    checkpoint = torch.ops.higher_order.tag_activation_checkpoint
-    _mend_calls(module, lambda node: checkpoints.mended if node.target is checkpoint else None)
+def mend_higher_operators(module: GraphModule) -> None:
+    _mend_calls(module, lambda node: untraced.MENDS.get(node.target))
 
 
 def _through_a_copy(function: Callable[..., Any], *args: Any, out: torch.Tensor, **kwargs: Any) -> Any:

@@ -1,5 +1,7 @@
 """Models written with `nn`, against the same layers in torch."""
 
+import dataclasses
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -95,12 +97,15 @@ def test_weights_are_passed_in_the_order_of_their_names(mode):
     [
         lambda model: setattr(model[0], "weight", nn.Parameter([2])),
         lambda model: setattr(model[0], "epsilon", 1.0),
+        lambda model: model[0].axes.append(0),
+        lambda model: setattr(model[0].config, "gain", 2),
         lambda model: model.__setitem__(1, nn.SiLU()),
         lambda model: model.append(nn.ReLU()),
     ],
 )
 def test_a_built_model_follows_its_weights_and_refuses_other_changes(device, change):
-    model, x = nn.ModuleList([nn.RMSNorm(2, -1, bias=False), nn.ReLU()]), torch.ones(1, 2, device=device)
+    model, x = nn.ModuleList([nn.RMSNorm(2, [1], bias=False), nn.ReLU()]), torch.ones(1, 2, device=device)
+    model[0].config = dataclasses.make_dataclass("Config", ["gain"])(1)
     model.load_state_dict({"0.weight": torch.ones(2)})
     forward = model.jit({"forward": {"x": nn.spec.Tensor((1, 2), "float32")}}, device)["forward"]
     for gain in (2.0, 3.0):

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections import UserDict, UserList
 from collections.abc import Iterator, Mapping
-from types import FunctionType
+from dataclasses import is_dataclass
+from numbers import Number
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 from zellige.errors import ArgumentError
@@ -18,7 +20,7 @@ from zellige.graph.pipelines import get_pipeline
 
 __all__ = ["Tensor", "get_default_dtype", "set_default_dtype", "wrap_nested"]
 
-_SETTINGS = int, float, str, tuple, FunctionType
+_SETTINGS = Number, str, tuple, list, dict, FunctionType, SimpleNamespace
 
 
 def _parts(module: Module) -> Any:
@@ -44,7 +46,8 @@ def _outline(part: Any) -> Any:
     """What a build depends on: the layers, their numbers and functions, and which parameters they hold."""
     if not isinstance(part, Module):
         return id(part)
-    settings = {key: repr(x) for key, x in vars(part).items() if isinstance(x, _SETTINGS)}
+    own = ((key, getattr(x, "__dict__", x) if is_dataclass(x) else x) for key, x in vars(part).items())
+    settings = {key: repr(x) for key, x in own if isinstance(x, _SETTINGS) and x is not _parts(part)}
     return type(part), settings, {key: _outline(child) for key, child in _children(part)}
 
 

@@ -1,7 +1,5 @@
 """Models written with `nn`, against the same layers in torch."""
 
-import dataclasses
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -98,14 +96,12 @@ def test_weights_are_passed_in_the_order_of_their_names(mode):
         lambda model: setattr(model[0], "weight", nn.Parameter([2])),
         lambda model: setattr(model[0], "epsilon", 1.0),
         lambda model: model[0].axes.append(0),
-        lambda model: setattr(model[0].config, "gain", 2),
         lambda model: model.__setitem__(1, nn.SiLU()),
         lambda model: model.append(nn.ReLU()),
     ],
 )
 def test_a_built_model_follows_its_weights_and_refuses_other_changes(device, change):
     model, x = nn.ModuleList([nn.RMSNorm(2, [1], bias=False), nn.ReLU()]), torch.ones(1, 2, device=device)
-    model[0].config = dataclasses.make_dataclass("Config", ["gain"])(1)
     model.load_state_dict({"0.weight": torch.ones(2)})
     forward = model.jit({"forward": {"x": nn.spec.Tensor((1, 2), "float32")}}, device)["forward"]
     for gain in (2.0, 3.0):
@@ -114,6 +110,32 @@ def test_a_built_model_follows_its_weights_and_refuses_other_changes(device, cha
     change(model)
     with pytest.raises(graph.GraphError, match="call jit again"):
         forward(x)
+
+
+def test_a_built_model_notices_the_python_state_that_it_read():
+    class Config:
+        gain = 2.0
+
+    class Scaled(nn.Module):
+        shift = 1.0
+
+        def __init__(self):
+            self.config = Config()
+
+        def forward(self, x):
+            return x * self.config.gain + self.shift + offsets[0]
+
+    model, offsets = nn.ModuleList([Scaled()]), [0.0]
+    for change in (
+        lambda: setattr(model[0].config, "gain", 3.0),
+        lambda: setattr(Scaled, "shift", 2.0),
+        lambda: offsets.insert(0, 1.0),
+    ):
+        forward = model.jit({"forward": {"x": nn.spec.Tensor([1], "float32")}})["forward"]
+        assert forward(torch.ones(1)) == model[0].forward(1)
+        change()
+        with pytest.raises(graph.GraphError, match="call jit again"):
+            forward(torch.ones(1))
 
 
 class Remembers(nn.Module):

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from collections import UserDict, UserList
 from collections.abc import Iterator, Mapping
-from dataclasses import is_dataclass
 from numbers import Number
-from types import FunctionType, SimpleNamespace
 from typing import Any
 
 from zellige.errors import ArgumentError
@@ -19,8 +17,6 @@ from zellige.graph.nn.tensors import Parameter, Tensor, get_default_dtype, set_d
 from zellige.graph.pipelines import get_pipeline
 
 __all__ = ["Tensor", "get_default_dtype", "set_default_dtype", "wrap_nested"]
-
-_SETTINGS = Number, str, tuple, list, dict, FunctionType, SimpleNamespace
 
 
 def _parts(module: Module) -> Any:
@@ -43,12 +39,19 @@ def _find(module: Module, kind: type, prefix: str = "") -> Iterator[tuple[str, A
 
 
 def _outline(part: Any) -> Any:
-    """What a build depends on: the layers, their numbers and functions, and which parameters they hold."""
+    """The layers, their numbers, and which parameters they hold. No snapshot looks into our own layers."""
     if not isinstance(part, Module):
         return id(part)
-    own = ((key, getattr(x, "__dict__", x) if is_dataclass(x) else x) for key, x in vars(part).items())
-    settings = {key: repr(x) for key, x in own if isinstance(x, _SETTINGS) and x is not _parts(part)}
+    own = (pair for pair in vars(part).items() if pair[1] is not _parts(part))
+    settings = {key: repr(x) for key, x in own if isinstance(x, Number | str | tuple | list)}
     return type(part), settings, {key: _outline(child) for key, child in _children(part)}
+
+
+def _forwards(module: Module) -> Iterator[Any]:
+    yield getattr(getattr(module, "forward", None), "__func__", None)
+    yield module
+    for _, part in _children(module):
+        yield from _forwards(part) if isinstance(part, Module) else ()
 
 
 class Module:
@@ -98,16 +101,21 @@ class Module:
     ) -> exporter.Compiled:  # fmt: skip
         """Export and build. The result calls each method with the parameters' data and the latest state."""
         from zellige.graph.lowering.executable import build
+        from zellige.language.snapshots import Snapshot
 
         if out_format != "torch":
             raise ArgumentError(f"out_format: expected 'torch', got {out_format!r}")
         module, weights = self.export_tvm(spec := ModuleSpec.from_raw(spec, self), debug)
         passes = pipeline if callable(pipeline) else get_pipeline(pipeline or "default")
-        exported = _outline(self)
+        roots = (
+            *(getattr(each.method, "__func__", each.method) for each in spec.method_specs),
+            *_forwards(self),
+        )
+        exported, state = _outline(self), Snapshot(("the model", root) for root in roots)
 
         def check() -> None:
-            if _outline(self) != exported:
-                problem = "a layer, parameter or attribute of the model has changed since it was built"
+            if _outline(self) != exported or state.changed():
+                problem = "the model, or Python state that it reads, has changed since it was built"
                 raise GraphError(problem, hint="call jit again; to change only weights, use load_state_dict")
 
         return exporter.Compiled(build(passes(module)), spec, weights, str(device), check)

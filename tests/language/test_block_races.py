@@ -55,6 +55,11 @@ def clears_a_total_for_the_others(a, out, block, step):
     T.atomic_add(out[0], 1)  # other
 
 
+def all_replace_what_they_read(a, out, block, step):
+    old = a[0]  # one
+    a[0] = 2 * old + step  # other
+
+
 def reads_a_total_too_soon(a, out, block, step):
     T.atomic_add(a[0], 1)  # one
     if block == step:
@@ -66,6 +71,7 @@ def reads_a_total_too_soon(a, out, block, step):
     "body",
     [
         reads_a_neighbour,
+        all_replace_what_they_read,
         overwrites_what_one_other_reads,
         stores_at_a_loaded_place,
         clears_a_total_for_the_others,

@@ -96,7 +96,8 @@ class Rivals:
                 self._agreed[root][units[agrees.any(0)]] = True
                 bad &= ~agrees
             elif root in self._agreed and {earlier, verb} == {"reads", "writes"}:
-                bad &= ~self._agreed[root][units]
+                # A write that changes the value comes too late for those who have read it.
+                bad &= ~(self._agreed[root][units] & (kept[0][..., None] if kept else True))
             if bad.any():
                 at = np.unravel_index(np.argmax(bad), bad.shape)
                 raise self._race(buffer, (others[at], earlier, times[at]), (blocks[at[1:]], verb, now))

@@ -177,3 +177,54 @@ def test_updates_that_meet_and_that_no_atomic_computes_are_refused(update, block
                 for i in T.Parallel(iterations) if iterations > 1 else [0]:
                     key = keys[b + T.get_thread_binding() + i]
                     out[key] = update(out[key])  # here
+
+
+def test_updates_count_through_a_named_slice_or_a_safe_value(backend):
+    @T.prim_func
+    def program(keys: T.Tensor(64, "int32"), n: T.int32, cut: T.Tensor(4), safe: T.Tensor(4)):
+        with T.Kernel(2, threads=32) as b:
+            T.annotate_safe_value({safe: -1})
+            part = cut[1:n]
+            for i in T.Parallel(32):
+                part[keys[32 * b + i]] += 1
+                safe[keys[32 * b + i]] += 1
+
+    cut, safe = run(backend, program, torch.arange(64).int() % 8, 3, Out(torch.zeros(4)), Out(torch.zeros(4)))
+    assert cut.tolist() == [0, 8, 8, 0] and safe.tolist() == [8] * 4
+
+
+def test_an_update_counts_though_statements_come_between_its_read_and_its_store(backend):
+    @T.macro
+    def triangle(n):
+        total = T.alloc_var("int32")
+        for k in T.serial(n + 1):
+            total += k
+        return total
+
+    @T.prim_func
+    def program(keys: T.Tensor(64, "int32"), out: T.Tensor((5, 4), "int32")):
+        with T.Kernel(2, threads=32) as b:
+            mine = 32 * b + T.get_thread_binding()
+            for i in T.Parallel(32):
+                more = out[0, keys[32 * b + i]] + 1
+                out[0, keys[32 * b + i]] = more
+            for i in T.Parallel(32):
+                out[1, keys[32 * b + i] % 4] += triangle(keys[32 * b + i])
+            out[2, keys[mine]] += T.shfl_xor(keys[mine], 1)
+            out[3, 0] += T.warp_reduce_sum(mine)
+            if mine % 32 == 0:
+                out[4, 0] += triangle(b + 2)
+
+    out = run(backend, program, torch.arange(64).int() % 4, Out(torch.zeros(5, 4).int()))
+    assert out.tolist() == [[16] * 4, [0, 16, 48, 96], [16, 0, 48, 32], [2016, 0, 0, 0], [9, 0, 0, 0]]
+
+
+def test_a_read_and_a_store_with_a_barrier_between_them_are_no_update(backend):
+    @T.prim_func
+    def program(out: T.Tensor(1, "int32")):
+        with T.Kernel(3, threads=32):
+            old = out[0]
+            T.sync_grid()
+            out[0] = old + 1
+
+    assert run(backend, program, Out(torch.tensor([5]).int())) == 6

@@ -140,7 +140,11 @@ class Array(_NoScalar):
 
     def store(self, indices: Exprs, value: Any) -> Stmt:
         stored, span = self.to_stored(value), tracer.current().span()
-        return self.in_window(indices, Store(self.buffer, self.place(indices), stored, span=span))
+        element = Load(self.buffer, self.place(indices))
+        if (guarded := self._guarded(element, indices)) is not element:
+            # Where the store happens its element is inside, and only a bare read of that shows an update.
+            stored = walk.rewriter(lambda part: element if part == guarded else None)(stored)
+        return self.in_window(indices, Store(self.buffer, element.indices, stored, span=span))
 
     def is_in_window(self, indices: Sequence[Expr]) -> Expr:
         return build.all_of(
@@ -169,13 +173,16 @@ class Array(_NoScalar):
 
     def load(self, indices: Exprs) -> Expr:
         check_fits(self.buffer, indices)
-        loaded: Expr = Load(self.buffer, self.place(indices))
+        loaded = self._guarded(Load(self.buffer, self.place(indices)), indices)
+        return build.cast(loaded, dtypes.float32) if loaded.dtype == dtypes.tfloat32 else loaded
+
+    def _guarded(self, element: Load, indices: Exprs) -> Expr:
         is_inside, fallback = self.is_in_window(indices), self.safe_value
         if fallback is not None:
             is_inside = build.all_of((is_inside, _is_inside(self.extents, indices)))
-        if is_inside != build.TRUE:
-            loaded = build.select(is_inside, loaded, fallback or build.const(0, loaded.dtype))
-        return build.cast(loaded, dtypes.float32) if loaded.dtype == dtypes.tfloat32 else loaded
+        if is_inside == build.TRUE:
+            return element
+        return build.select(is_inside, element, fallback or build.const(0, element.dtype))
 
     @property
     def safe_value(self) -> Expr | None:

@@ -87,26 +87,8 @@ def _rival(name: str, old: Load, term: Expr) -> Expr:
 
 def settle_races(body: Block, launch: Declarations) -> Block:
     definitions = Definitions(body)
-
-    def rule(loop: Parallel) -> Block | None:
-        joined = _with_reads_in_their_updates(loop)
-        settled = _Loop(joined, definitions).settled()
-        return None if settled is joined else (settled,)
-
-    return walk.rewrite_statements(body, walk.only(Parallel, rule))
-
-
-def _with_reads_in_their_updates(loop: Parallel) -> Parallel:
-    """`old = x[k]; x[k] = old + 1` as one statement, if nothing else uses `old`."""
-    uses, joined = walk.var_uses((loop,)), dict[Stmt, Block]()
-    for block in (block for stmt in walk.statements((loop,)) for block in walk.blocks_of(stmt)):
-        named: dict[Expr, Let] = {}
-        for stmt in block:
-            let = named.get(Load(stmt.buffer, stmt.indices)) if isinstance(stmt, Store) else None
-            if let and uses[let.var] == 1 and let.var in walk.inputs(stmt):
-                joined[stmt] = walk.substituted((stmt,), {let.var: let.value})
-            named = named | {stmt.value: stmt} if isinstance(stmt, Let) else {}
-    return replace(loop, body=walk.remove_dead_lets(walk.replaced(loop.body, joined))) if joined else loop
+    rule = walk.only(Parallel, lambda loop: (_Loop(loop, definitions).settled(),))
+    return walk.rewrite_statements(body, rule)
 
 
 def as_atomic(store: Store) -> Call | None:

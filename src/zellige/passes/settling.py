@@ -16,6 +16,7 @@ from zellige.ir.synchronisation import Mbarriers
 from zellige.ir.verify import verify_launches
 from zellige.passes import finding_roles, loose_fragments, races, reducers, signs, streams, suspects
 from zellige.passes.declarations import Declarations
+from zellige.passes.split_updates import joining
 from zellige.passes.thread_values import settle_operations, settle_stores
 
 
@@ -75,10 +76,10 @@ SETTLING: PassList[Draft] = PassList(
         _step(loose_fragments.grow_fragments, "settle_operations"),
         _step(loose_fragments.clip_loops, "grow_fragments"),
         _step(loose_fragments.localise_fragments, "clip_loops"),
-        _step(races.settle_races, "count_from_the_end"),
+        _step(joining(races.settle_races), "count_from_the_end"),
         _step(loose_fragments.obey_layouts, "settle_races", when=lambda draft: draft.declared.layouts),
-        _step(settle_stores, "localise_fragments", "obey_layouts"),
-        _step(races.share_between_blocks, "settle_stores"),
+        _step(joining(settle_stores), "localise_fragments", "obey_layouts"),
+        _step(joining(races.share_between_blocks), "settle_stores"),
         _step(reducers.expand_reducers, "settle_races", when=lambda draft: draft.declared.reducers),
         _step(suspects.settle_unwritten_reads, "expand_reducers", when=_runs_in_source_order),
         _step(finding_roles.find_roles, "settle_stores", when=lambda draft: draft.declared.has_roles),

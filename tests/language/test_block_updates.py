@@ -188,9 +188,12 @@ def test_updates_count_through_a_named_slice_or_a_safe_value(backend):
             for i in T.Parallel(32):
                 part[keys[32 * b + i]] += 1
                 safe[keys[32 * b + i]] += 1
+            mine = 32 * b + T.get_thread_binding()
+            part[keys[mine]] += T.shfl_xor(keys[mine], 1)
+            safe[keys[mine]] += T.shfl_xor(keys[mine], 1)
 
     cut, safe = run(backend, program, torch.arange(64).int() % 8, 3, Out(torch.zeros(4)), Out(torch.zeros(4)))
-    assert cut.tolist() == [0, 8, 8, 0] and safe.tolist() == [8] * 4
+    assert cut.tolist() == [0, 16, 8, 0] and safe.tolist() == [16, 8, 32, 24]
 
 
 def test_an_update_counts_though_statements_come_between_its_read_and_its_store(backend):
@@ -226,5 +229,16 @@ def test_a_read_and_a_store_with_a_barrier_between_them_are_no_update(backend):
             old = out[0]
             T.sync_grid()
             out[0] = old + 1
+
+    assert run(backend, program, Out(torch.tensor([5]).int())) == 6
+
+
+def test_threads_that_read_in_one_statement_and_store_in_the_next_add_once(backend):
+    @T.prim_func
+    def program(out: T.Tensor(1, "int32")):
+        with T.Kernel(1, threads=64):
+            if T.get_thread_binding() < 32:
+                old = out[0]
+                out[0] = old + 1
 
     assert run(backend, program, Out(torch.tensor([5]).int())) == 6

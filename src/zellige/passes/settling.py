@@ -78,7 +78,7 @@ SETTLING: PassList[Draft] = PassList(
         _step(loose_fragments.localise_fragments, "clip_loops"),
         _step(joining(races.settle_races), "count_from_the_end"),
         _step(loose_fragments.obey_layouts, "settle_races", when=lambda draft: draft.declared.layouts),
-        _step(joining(settle_stores), "localise_fragments", "obey_layouts"),
+        _step(joining(settle_stores, across_lines=False), "localise_fragments", "obey_layouts"),
         _step(joining(races.share_between_blocks), "settle_stores"),
         _step(reducers.expand_reducers, "settle_races", when=lambda draft: draft.declared.reducers),
         _step(suspects.settle_unwritten_reads, "expand_reducers", when=_runs_in_source_order),

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from zellige.ir import Block, Buffer, Expr, Let, Load, Stmt, Store, Var, walk
+from zellige.ir import Block, Buffer, Expr, If, Let, Load, Op, Stmt, Store, Var, build, walk
 from zellige.passes import races
 from zellige.passes.declarations import Declarations
 
@@ -18,8 +18,11 @@ _LARGEST_FOLLOWED_SIZE = 200
 """As in the tracer: no walk over an expression may meet Python's recursion limit."""
 
 
-def joining(settle: Settle) -> Settle:
-    """`settle`, which makes updates atomic, on split ones too. Those that it leaves alone stay split."""
+def joining(settle: Settle, across_lines: bool = True) -> Settle:
+    """`settle`, which makes updates atomic, on split ones too. Those that it leaves alone stay split.
+
+    A block's threads run a program's statements in order, so for them two statements are no one update.
+    """
 
     @functools.wraps(settle)
     def on_whole_updates(body: Block, launch: Declarations) -> Block:
@@ -28,7 +31,7 @@ def joining(settle: Settle) -> Settle:
 
         blocks = [body, *(block for stmt in walk.statements(body) for block in walk.blocks_of(stmt))]
         uses = functools.cache(lambda: walk.var_uses(body))
-        joined = dict(pair for block in blocks for pair in _whole_updates(block, uses))
+        joined = dict(pair for block in blocks for pair in _whole_updates(block, uses, across_lines))
         result = settled(joined)
         left = set(walk.statements(result)) if joined else set()
         needed = {store: whole for store, whole in joined.items() if left.isdisjoint(whole)}
@@ -37,9 +40,13 @@ def joining(settle: Settle) -> Settle:
     return on_whole_updates
 
 
-def _whole_updates(block: Block, uses: Callable[[], Counter[Var]]) -> Iterator[tuple[Stmt, Block]]:
+def _whole_updates(
+    block: Block, uses: Callable[[], Counter[Var]], across_lines: bool
+) -> Iterator[tuple[Stmt, Block]]:
     """Each split update, and the same with its read. Nothing else may use what was read, or change it."""
-    stored = {stmt.buffer for stmt in block if isinstance(stmt, Store) and stmt.buffer.scope != "local"}
+    stores = [store for store, _ in map(_unguarded, block) if isinstance(store, Store)]
+    spans = {store.span for store in stores}
+    stored = {store.buffer for store in stores if store.buffer.scope != "local"}
     if not any(isinstance(stmt, Let) and stored & stmt.value.buffers for stmt in block):
         return
     named: dict[Expr, Expr] = {}  # What each variable read from memory, while that is sure to be unchanged.
@@ -52,25 +59,41 @@ def _whole_updates(block: Block, uses: Callable[[], Counter[Var]]) -> Iterator[t
                 named[stmt.var] = value
                 for buffer in value.buffers:
                     readers[buffer.root].append(stmt.var)
-                if stored & value.buffers and uses()[stmt.var] == 1:
+                if stored & value.buffers and uses()[stmt.var] == 1 and (across_lines or stmt.span in spans):
                     carried[stmt.var] = walk.rewriter(carried.get)(stmt.value)
             continue
-        if isinstance(stmt, Store) and any(var in carried for var in stmt.value.vars):
-            whole = _with_its_read(stmt, named, carried)
-            if races.self_update(whole) and not races.self_update(stmt):
-                yield stmt, (whole,)
-        changed = (
-            list(readers) if any(map(_orders, walk.statements((stmt,)))) else walk.written_roots((stmt,))
-        )
+        store, condition = _unguarded(stmt)
+        if isinstance(store, Store) and any(var in carried for var in store.value.vars):
+            whole = _with_its_read(store, condition, named, carried)
+            if races.self_update(whole) and not races.self_update(store):
+                yield store, (whole,)
+        may_wait = any(map(_orders, walk.statements((stmt,))))
+        changed = list(readers) if may_wait else walk.written_roots((stmt,))
         for var in (var for root in changed for var in readers.pop(root, ())):
             named.pop(var, None)
             carried.pop(var, None)
 
 
-def _with_its_read(store: Store, named: dict[Expr, Expr], carried: dict[Expr, Expr]) -> Store:
+def _unguarded(stmt: Stmt) -> tuple[Stmt, Expr]:
+    """A statement and when it runs. A store to a named slice stands alone under a condition."""
+    if isinstance(stmt, If) and len(stmt.then) == 1 and not stmt.otherwise:
+        return stmt.then[0], stmt.condition
+    return stmt, build.TRUE
+
+
+def _with_its_read(
+    store: Store, condition: Expr, named: dict[Expr, Expr], carried: dict[Expr, Expr]
+) -> Store:
     element, resolved = Load(store.buffer, store.indices), walk.rewriter(named.get)
-    respelt = walk.load_rewriter(lambda load: element if resolved(load) == resolved(element) else None)
-    return replace(store, value=respelt(walk.rewriter(carried.get)(store.value)))
+    in_range = build.bounds_checks(store.buffer, store.indices)
+    holds = {resolved(test) for test in (*build.conjuncts(condition), *in_range)}
+
+    def bare(expr: Expr) -> Expr | None:
+        if isinstance(expr, Op) and expr.op == "select" and expr.args[1] == element:
+            return element if holds.issuperset(build.conjuncts(resolved(expr.args[0]))) else None
+        return element if isinstance(expr, Load) and resolved(expr) == resolved(element) else None
+
+    return replace(store, value=walk.rewriter(bare)(walk.rewriter(carried.get)(store.value)))
 
 
 def _orders(stmt: Stmt) -> bool:

@@ -9,6 +9,7 @@ import contextlib
 import fcntl
 import multiprocessing
 import os
+import statistics
 import tempfile
 import time
 import traceback
@@ -62,7 +63,7 @@ class Rules(NamedTuple):
     """Whether a process takes many jobs. Their clocks should then hold little memory."""
     per_core: float = 1
     turns: int = 2
-    """The sides of a row take turns, and the best turn of each counts."""
+    """The sides of a row take turns. Each job's best turn counts, and several jobs give their mean."""
 
 
 def randn(*shape, dtype=torch.bfloat16):
@@ -157,13 +158,18 @@ def _distance(ours, theirs):
 
 def _measure(row, seats, turns):
     """A row's record, or a failure as text. `seats` are its entries, each with its worker."""
-    seats, sides = sorted(seats, key=lambda seat: seat[0].side != OURS), {}
+    seats, best = sorted(seats, key=lambda seat: seat[0].side != OURS), collections.defaultdict(dict)
     for entry, worker in seats * turns:
         figures = worker.answer(_TIMING_LIMIT_S, entry[:2])
         if isinstance(figures, str):
             return f"{entry.side}: {figures}"
         figures = (figures if isinstance(figures, dict) else {"ms": figures}) | (entry.figures or {})
-        sides[entry.side] = min(figures, sides.get(entry.side, figures), key=lambda each: each["ms"])
+        own = best[entry.side]
+        own[worker] = min(figures, own.get(worker, figures), key=lambda each: each["ms"])
+    sides = {
+        side: {key: statistics.fmean(each[key] for each in own.values()) for key in next(iter(own.values()))}
+        for side, own in best.items()
+    }
     samples = [entry.sample for entry, _ in seats if entry.sample is not None]
     for other in samples[1:]:
         distances = _attempt(lambda b=other: [_distance(*pair) for pair in zip(samples[0], b, strict=True)])

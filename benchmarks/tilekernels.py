@@ -1,8 +1,9 @@
 """The installed TileKernels' own kernels, compiled by Zellige and by the installed TileLang.
 
 The calls and their sizes are those of the suite `library`. The clock is `flushed`, by reading, and the two
-sides' results must agree. Where its tensors lie changes a kernel of 5 µs by up to a tenth. So both compilers
-share a process and take turns on the same tensors, and a row is the mean over several sets of them.
+sides' results must agree. Where its tensors lie changes a kernel of 5 µs by up to a tenth, and where its code
+lies by a few percent. So both compilers share a process and take turns on the same tensors, and a row is the
+mean over several processes and sets of tensors.
 """
 
 import collections
@@ -20,9 +21,9 @@ from torch.utils._pytree import tree_leaves
 from zellige import compat
 
 RULES = Rules(["tilelang", "tile-kernels"], turns=1)
-ROWS_FOR_EACH_PROCESS = 4
+ROWS_FOR_EACH_PROCESS, PROCESSES = 8, 4
 SAMPLED_ELEMENTS = 50_000
-SETS_OF_TENSORS = {"training": 2, "decoding": 8}
+SETS_OF_TENSORS = {"training": 1, "decoding": 4}
 PACKAGES = "tilelang", "tile_kernels", "tvm", "tvm_ffi"
 MODULES = collections.defaultdict(dict)
 """Each side's own copy of `PACKAGES`."""
@@ -92,4 +93,4 @@ def cases(options):
     sides = [OURS] if options.alone else ["TileLang", OURS]
     for first in range(0, len(rows), ROWS_FOR_EACH_PROCESS):
         some = rows[first : first + ROWS_FOR_EACH_PROCESS]
-        yield Case(" ".join(title for title, *_ in some), [partial(entries, sides, some)], gib=8)
+        yield Case(" ".join(title for title, *_ in some), [partial(entries, sides, some)] * PROCESSES, gib=7)

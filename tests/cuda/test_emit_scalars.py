@@ -24,7 +24,7 @@ ON_INTEGERS = {"floordiv", "floormod", "truncdiv", "shl", "shr", "popcount", "cl
 ON_INTEGERS |= {"bit_and", "bit_or", "bit_xor", "bit_not"}
 ON_BOOLEANS = {"and", "or", "not", "eq", "ne"}
 ON_FLOATS = set(SCALAR) - ON_INTEGERS - ON_BOOLEANS - {"select", "cast", "reinterpret", "pack"}
-ON_FLOATS -= {"fma_pairs", "dot_bytes"}
+ON_FLOATS -= {"fma_pairs", "min_pairs", "max_pairs", "dot_bytes"}
 UNARY = (MATH - {"pow", "atan2"}) | {"neg", "abs", "sqrt", "floor", "ceil", "trunc", "round"}
 UNARY |= {"bit_not", "popcount", "clz", "not"}
 DTYPES = list(dtypes.ALL.values())
@@ -63,6 +63,8 @@ def operations(dtype, a, b, c):
         shift, factors, terms = (build.const(n, dtypes.uint32) for n in (16, 0x4123BE01, 0x80003C00))
         pair = build.op("bit_or", low, build.op("shl", high, shift))
         yield "packed fma", Op("fma_pairs", (pair, factors, terms), dtypes.uint32, attr=str(dtype))
+        for name in ("min_pairs", "max_pairs"):
+            yield name, Op(name, (pair, factors), dtypes.uint32, attr=str(dtype))
     if dtype == dtypes.uint32:
         total = build.reinterpret(c, dtypes.int32)
         for factors in ("int8 int8", "uint8 int8", "uint8 uint8"):

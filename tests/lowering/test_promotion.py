@@ -4,6 +4,7 @@ import pytest
 import torch
 from tile_programs import small_integers
 
+import zellige
 import zellige.language as T
 
 Square = T.Tensor((32, 32))
@@ -65,3 +66,20 @@ def test_a_tile_may_pass_between_groups_of_warps(gpu):
 
     x = small_integers(32, 32, dtype="float32")
     assert torch.equal(run(gpu, program, x)[0], x)
+
+
+def test_tiles_beside_multiply_adds_take_registers_that_no_other_block_could_use(backend):
+    @T.prim_func
+    def program(x: T.Tensor((6, 64, 64)), out: T.Tensor((64, 64))):
+        with T.Kernel(1):
+            a, b, c, d, e, f = tiles = [T.alloc_shared((64, 64), T.float32) for _ in range(6)]
+            for number, tile in enumerate(tiles):
+                T.copy(x[number, :, :], tile)
+            T.gemm(a, b, total := T.alloc_fragment((64, 64), T.float32), clear_accum=True)
+            for i, j in T.Parallel(64, 64):
+                out[i, j] = total[i, j] * c[i, j] + d[i, j] * e[i, j] + f[i, j]
+
+    x = torch.randint(-3, 4, (6, 64, 64)).float()
+    found = backend.compile(program, out_idx=-1)(x.to(backend.device)).cpu()
+    assert torch.equal(found, (x[0] @ x[1]) * x[2] + x[3] * x[4] + x[5])
+    assert "kept in registers" in str(zellige.compile(program).explain(target="cuda:sm_90a"))

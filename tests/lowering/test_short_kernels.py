@@ -221,3 +221,87 @@ def test_only_the_first_block_prefetches_what_all_of_them_read():
 
     by_all, _, by_first = source(program).partition("griddepcontrol.wait")[0].partition("if (row == 0)")
     assert "(x + " in by_all and "(w + " in by_first and "(w + " not in by_all
+
+
+@pytest.mark.parametrize("between", ["nothing", "tile changes", "tensor changes", "alias changes", "atomic"])
+def test_a_chunk_is_loaded_again_only_if_that_may_give_other_values(backend, between):
+    @T.prim_func
+    def program(x: T.Tensor((512,)), y: T.Tensor((512,)), out: T.Tensor((2, 512))):
+        with T.Kernel(1):
+            tile = T.alloc_fragment((512,), T.float32)
+            for k in T.Pipelined(1):
+                T.copy(x[k * 512], tile)
+                T.copy(tile, out[0, :])
+            if between == "atomic":
+                T.atomic_add(x, tile)
+            elif between != "nothing":
+                T.fill({"tile": tile, "tensor": x, "alias": y}[between.split()[0]], 2)
+            T.copy(x[0], tile)
+            T.copy(tile, out[1, :])
+
+    x = torch.ones(512, device=backend.device)
+    found = backend.compile(program, out_idx=-1)(x, x if between == "alias changes" else x.clone())
+    assert found.tolist() == [[1] * 512, [1 if between in ("nothing", "tile changes") else 2] * 512]
+    loads = source(program).count("*(uint4*)(x + ")
+    assert loads == (1 if between in ("nothing", "alias changes") else 2)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_extremes_of_16_bit_floats_are_taken_in_pairs(backend, dtype):
+    @T.prim_func
+    def program(x: T.Tensor((3, 1024), dtype), out: T.Tensor((1024,), dtype)):
+        with T.Kernel(1):
+            for i in T.Parallel(1024):
+                out[i] = T.min(T.max(T.abs(x[0, i]), x[1, i]), x[2, i])
+
+    kind = getattr(torch, dtype)
+    values = torch.tensor(
+        [torch.nan, -torch.inf, -2, -torch.finfo(kind).tiny / 4, 0, 1, torch.inf], dtype=kind
+    )
+    x = torch.cartesian_prod(values, values, values).repeat(3, 1)[:1024].T.contiguous()
+    expected = torch.fmin(torch.fmax(x[0].abs(), x[1]), x[2])
+    torch.testing.assert_close(run(backend, program, x), expected, rtol=0, atol=0, equal_nan=True)
+    assert "fmaxf" not in source(program)
+
+
+def test_a_pipeline_without_gemms_also_prefetches_short_fragments(backend):
+    @T.prim_func
+    def program(a: T.Tensor((16, 320), "float16"), x: T.Tensor((320,), "float16"), out: T.Tensor((16,))):
+        with T.Kernel(1):
+            tile, part = T.alloc_shared((16, 64), T.float16), T.alloc_fragment((64,), T.float16)
+            T.clear(terms := T.alloc_fragment((16, 64), T.float32))
+            for k in T.Pipelined(5, num_stages=2):
+                T.copy(a[0, k * 64], tile)
+                T.copy(x[k * 64], part)
+                for i, j in T.Parallel(16, 64):
+                    terms[i, j] += tile[i, j] * part[j]
+            T.reduce_sum(terms, total := T.alloc_fragment((16,), T.float32), dim=1)
+            T.copy(total, out)
+
+    a, x = small_integers(16, 320, dtype=torch.float16), small_integers(320, dtype=torch.float16)
+    assert torch.equal(run(backend, program, a, x), a.float() @ x.float())
+    assert all("cp.async" in line for line in source(program).splitlines() if "(x + " in line)
+
+
+def test_a_gemm_is_not_kept_waiting_for_the_loads_of_the_next_trip(backend):
+    @T.prim_func
+    def program(a: T.Tensor((64, 192), "float16"), b: T.Tensor((64, 192), "int8"), out: T.Tensor((64, 64))):
+        with T.Kernel(1):
+            left, right = (T.alloc_shared((64, 64), T.float16) for _ in "ab")
+            packed = T.alloc_shared((64, 64), T.int8)
+            T.clear(total := T.alloc_fragment((64, 64), T.float32))
+            for k in T.Pipelined(3, num_stages=2):
+                T.copy(a[0, k * 64], left)
+                T.copy(b[0, k * 64], packed)
+                T.copy(packed, right)
+                T.gemm(left, right, total, transpose_B=True)
+            T.copy(total, out)
+
+    a, b = small_integers(64, 192, dtype=torch.float16), small_integers(64, 192, dtype=torch.int8)
+    plain = {"pass_configs": {"tl.disable_warp_specialized": True}}
+    found = backend.compile(program, out_idx=-1, **plain)(a.to(backend.device), b.to(backend.device))
+    assert torch.equal(found.cpu(), a.float() @ b.float().T)
+    trip = (
+        zellige.compile(program, **plain).get_kernel_source(target="cuda:sm_90a").partition("wait_group")[2]
+    )
+    assert trip.index("st.shared") < trip.index("cp.async.cg") < trip.index("wgmma.mma_async")

@@ -70,11 +70,14 @@ def _meet_across_the_grid(s: Lowering) -> Block:
 
 
 def _promote_tiles(s: Lowering) -> Block | None:
-    if walk.calls(s.kernel.body, "gemm", "sparse_gemm"):  # Those have plans of their own for the registers.
-        return None
+    """Tensor cores have their own plans for registers. Multiply-adds share those that no block could use."""
     others = walk.root_uses(stmt for crew in s.whole.crews if crew is not s for stmt in crew.body)
     registers = occupancy.registers_at_launch(s.whole.kernel.threads, s.kernel.hints.get("min_blocks") or 2)
-    return promotion.promote_tiles(s, others, registers)
+    if has_gemms := bool(walk.calls(s.kernel.body, "gemm", "sparse_gemm")):
+        blocks = occupancy.blocks_that_fit(arena.peak_bytes(s.body, "shared"), s.target)
+        if walk.calls(s.body, "gemm", "sparse_gemm") or not _is_plain(s) or blocks > 2:
+            return None
+    return promotion.promote_tiles(s, others, registers, has_gemms)
 
 
 def _bind_blocks(s: Lowering) -> Block:
@@ -167,6 +170,7 @@ _PASSES = (
     _pass("fork", forking.fork, lambda s: s.attempt.forks),
     _pass("split_crews", splitting.split_crews, _has_crews),
     _pass("converge", _converge, after="widen"),
+    _pass("drop_repeated_copies", hoisting.drop_repeated_copies, _may_hoist),
     _pass("place_fragments", normalize.place_fragments),
     _pass("join_short_loops", short_loops.join_short_loops),
     _pass("pipeline_plain_loops", ahead.pipeline_plain_loops, _may_spend),

@@ -221,9 +221,14 @@ def pack(values: tuple[Array, ...], dtype: DType) -> Array:
     return word
 
 
-def _fma_pairs(dtype: DType, *words: Array) -> Array:
+def _on_pairs(name: str, dtype: DType, *words: Array) -> Array:
     halves = ([from_bits((word >> shift).astype(np.uint16), dtype) for word in words] for shift in (0, 16))
-    return pack(tuple(a.astype(float) * b.astype(float) + c.astype(float) for a, b, c in halves), dtype)
+    each = (
+        (lambda a, b, c: a.astype(float) * b.astype(float) + c.astype(float))
+        if name == "fma"
+        else operation(name, dtype)
+    )
+    return pack(tuple(each(*half) for half in halves), dtype)
 
 
 def _dot_bytes(left: DType, right: DType, a: Array, b: Array, c: Array) -> Array:
@@ -245,8 +250,8 @@ def function_of(node: Op) -> Function:
         case "pack":
             packed = dtypes.parse(node.attr)
             return lambda *args: pack(args, packed)
-        case "fma_pairs":
-            return functools.partial(_fma_pairs, dtypes.parse(node.attr))
+        case "fma_pairs" | "min_pairs" | "max_pairs":
+            return functools.partial(_on_pairs, node.op[:3], dtypes.parse(node.attr))
         case "dot_bytes":
             return functools.partial(_dot_bytes, *map(dtypes.parse, str(node.attr).split()))
     return operation(node.op, node.args[0].dtype)

@@ -58,6 +58,7 @@ SCALAR: dict[str, str] = {
     "cast": "Converts to the node's dtype, by the rule in zellige.dtypes.",
     "reinterpret": "The same bits as the node's dtype. float4 pairs with the low half of a uint8.",
     "pack": "Thread IR only. Casts float32 operands to the dtype `attr`; a uint32 holds them, first lowest.",
+    **dict.fromkeys(("min_pairs", "max_pairs"), "Thread IR only. As fma_pairs, for a min or a max of two."),
     "fma_pairs": "Thread IR only. An fma of each half of three uint32, as the 16-bit floats `attr`.",
     "dot_bytes": "Thread IR only. c plus the products of the bytes of a and b, whose dtypes are `attr`.",
     **dict.fromkeys(sorted(MATH), "As in C."),

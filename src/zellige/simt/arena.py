@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from zellige.ir import Block, Buffer, For, Jump, Parallel, Scope, Stmt, While, walk
+from zellige.ir import Block, Buffer, Const, For, Jump, Parallel, Scope, Stmt, While, walk
 from zellige.ir.synchronisation import Mbarriers
 from zellige.simt.addresses import VECTOR_BITS, Addresses
 from zellige.simt.loops import async_loads, covered, direct_accesses
@@ -67,6 +67,16 @@ def peak_bytes(body: Block, scope: Scope, copies: Mapping[Buffer, int] | None = 
     sizes = {root: root.size_bytes * (copies or {}).get(root, 1) for root in lives}
     live = (sum(sizes[r] for r, (a, b) in lives.items() if a <= now <= b) for now, _ in lives.values())
     return max(live, default=0)
+
+
+def without_clears(body: Block) -> Block:
+    """A constant takes no registers until its first use."""
+
+    def clears(stmt: Stmt) -> bool:
+        store = walk.sole_store(stmt.body) if isinstance(stmt, Parallel) else None
+        return bool(store and isinstance(store.value, Const))
+
+    return tuple(itertools.filterfalse(clears, body))
 
 
 def _lives(body: Block, scope: Scope, transient: _Roots, renewed: _Roots) -> _Lives:

@@ -7,7 +7,7 @@ A program's own indices may put them so too.
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from zellige.ir import Block, Buffer, arith, walk
+from zellige.ir import Block, Buffer, Call, Let, arith, walk
 from zellige.layout.swizzle import BANK_ROW_BYTES, PATTERN_ROWS, Swizzle
 from zellige.simt.loops import Share
 from zellige.simt.state import State
@@ -19,7 +19,24 @@ def swizzle_tiles(s: State, buffers: Iterable[Buffer], panel_limits: Mapping[Buf
             s.addresses.swizzles[tile] = swizzle
 
 
+def _drop_useless_swizzles(s: State, body: Block) -> None:
+    """A swizzle only tells rows apart, so it is of no use if every warp stays within one."""
+    lane, accesses = arith.counter("lane", s.target.lanes), walk.accesses(body)
+    in_a_warp = walk.substitution({s.thread: lane})
+    unknown = {lane}.union(*(walk.bound_vars(x) for x in walk.statements(body) if isinstance(x, Let | Call)))
+
+    def may_need_it(access: walk.Access) -> bool:
+        if access.extents or access.buffer not in s.addresses.swizzles:
+            return True
+        row = in_a_warp(access.indices[-2])
+        return bool(row.buffers or row.vars & unknown)
+
+    for tile in set(walk.roots(accesses)).difference(walk.roots(filter(may_need_it, accesses))):
+        del s.addresses.swizzles[tile]
+
+
 def fit_swizzles(s: State, body: Block) -> None:
+    _drop_useless_swizzles(s, body)
     swizzles, member = s.addresses.swizzles, arith.counter("member", PATTERN_ROWS)
     # Instructions that were given an address count on the usual pattern.
     free = swizzles.keys() - walk.roots(a for a in walk.accesses(body) if walk.spec(a.stmt).address_bits)

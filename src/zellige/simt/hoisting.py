@@ -28,6 +28,28 @@ def hoist_loads(s: State) -> Block:
     return result
 
 
+def drop_repeated_copies(s: State) -> Block | None:
+    """Takes tile IR. Two passes over one chunk of a tensor need not both load it."""
+    body = [part for stmt in s.body for part in _only_trip(stmt) or (stmt,)]
+    kept, loaded = list[Stmt](), dict[object, int]()
+    for stmt in body:
+        if walk.is_call(stmt, "copy") and not stmt.attrs and not walk.loads(*walk.exprs_of(stmt)):
+            tile, source = stmt.region(0).buffer, stmt.region(1).buffer
+            since = tuple(kept[loaded.get(stmt.args, 0) :])
+            is_held = stmt.args in loaded and tile.scope == "fragment"
+            if is_held and tile.root not in walk.written_roots(since) and may_pass(s, source, since, s.body):
+                continue
+            loaded[stmt.args] = len(kept) + 1
+        kept.append(stmt)
+    return tuple(kept) if len(kept) < len(body) else None
+
+
+def _only_trip(loop: Stmt) -> Block | None:
+    if isinstance(loop, For) and loop.extent == arith.ONE and not any(map(walk.escaping_jumps, loop.body)):
+        return walk.substituted(loop.body, {loop.var: arith.ZERO})
+    return None
+
+
 def fetched_registers(stmt: Stmt) -> float:
     """Infinite unless it only copies from memory to registers, or clears registers."""
     match stmt:
@@ -46,9 +68,9 @@ def fetched_registers(stmt: Stmt) -> float:
 
 def _with_loads_apart(loop: For) -> Block | None:
     """A short loop that gathers what it loads, as one loop that loads and one that gathers."""
+    if body := _only_trip(loop):
+        return (If(build.TRUE, body, span=loop.span),)
     match loop:
-        case For(var, Const(1), body) if not any(map(walk.escaping_jumps, body)):
-            return (If(build.TRUE, walk.substituted(body, {var: arith.ZERO}), span=loop.span),)
         case For(var, Const(trips), (Store() as fetch, Store() as use), "serial") if plain_load(fetch.value):
             sources = {buffer.scope for buffer in fetch.value.buffers}
             if 1 < trips <= _MOST_REGISTERS and sources.isdisjoint((fetch.buffer.scope, use.buffer.scope)):

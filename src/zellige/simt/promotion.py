@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Collection
 
-from zellige.ir import Block, Buffer, Parallel, walk
-from zellige.simt.arena import peak_bytes
+from zellige.ir import Block, Buffer, For, Parallel, walk
+from zellige.simt.arena import peak_bytes, without_clears
 from zellige.simt.loops import Network, long_axes
 from zellige.simt.normalize import with_scope
 from zellige.simt.seeding import axis_order
@@ -13,7 +13,7 @@ from zellige.simt.state import State
 _MOST_REGISTERS, _REGISTERS_BESIDE_FRAGMENTS = 128, 24
 
 
-def promote_tiles(s: State, kept: Collection[Buffer], registers: int) -> Block:
+def promote_tiles(s: State, kept: Collection[Buffer], registers: int, has_gemms: bool) -> Block:
     """The tiles in `kept` stay. All do, if a thread would then need more than its `registers`."""
     body, threads = s.body, s.kernel.threads
     loops = [stmt for stmt in walk.statements(body) if isinstance(stmt, Parallel)]
@@ -22,8 +22,11 @@ def promote_tiles(s: State, kept: Collection[Buffer], registers: int) -> Block:
     private = (root for root, count in walk.root_uses(body).items() if swept[root] == count)
     tiles = {root for root in private if root.scope == "shared" and root.size >= threads} - {*kept, *results}
     moved = with_scope("fragment", body, tiles)
-    room_bytes = 4 * threads * min(registers - _REGISTERS_BESIDE_FRAGMENTS, _MOST_REGISTERS)
-    if not tiles or peak_bytes(moved, "fragment") > room_bytes:
+    work, room = moved, min(registers - _REGISTERS_BESIDE_FRAGMENTS, _MOST_REGISTERS)
+    if has_gemms:  # Their sums leave less room, so all of it counts, and lives are those within a trip.
+        work = walk.rewrite_outside_parallel(without_clears(moved), walk.only(For, lambda loop: loop.body))
+        room = registers - _REGISTERS_BESIDE_FRAGMENTS
+    if not tiles or peak_bytes(work, "fragment") > 4 * threads * room:
         return body
     for tile in sorted(tiles, key=lambda tile: tile.serial):
         s.note(f"{tile.name} is kept in registers: no threads exchange its elements", tile.span)

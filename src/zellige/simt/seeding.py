@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from zellige.ir import Parallel, arith, static, walk
 from zellige.layout.spread import Layout, ThreadDigit
-from zellige.simt.addresses import VECTOR_BITS
+from zellige.simt.addresses import VECTOR_BITS, WORD_BITS
 from zellige.simt.state import State
 
 _CACHE_LINE_BITS = 1024
@@ -90,7 +90,8 @@ def seed_layout(s: State, loop: Parallel, reduced: Mapping[int, bool], walked: C
         if math.prod(runs) == 1 or is_aligned(runs)
         for shares in _shares([-(-e // run) for e, run in zip(extents, runs, strict=True)], threads)
     ]
-    runs, shares = min(candidates, key=lambda candidate: cost(*candidate))
+    least = WORD_BITS // bits * loop.is_async  # Less than a word cannot be copied asynchronously.
+    runs, shares = min(candidates, key=lambda each: (math.prod(each[0]) < least, cost(*each)))
     digits: list[ThreadDigit] = []
     for position, (axis, run, share) in enumerate(zip(order, runs, shares, strict=True)):
         # In a scan each warp takes one stretch of the axis, so that only its total goes to the others.

@@ -62,7 +62,10 @@ def in_pairs(value: ir.Expr, split: Split, as_pair: Callable[[ir.Expr], ir.Expr 
         return fma(op("bit_or", codes, operand(base)), operand(1), operand(offset - base))
     if isinstance(value, ir.Op) and value.op in ("add", "sub", "mul"):
         return fma(*map(operand, as_fma(value.op, *value.args)))
-    return None
+    if isinstance(value, ir.Op) and value.op in ("min", "max"):
+        return ir.Op(f"{value.op}_pairs", tuple(map(operand, value.args)), dtypes.uint32, attr=str(dtype))
+    is_abs = isinstance(value, ir.Op) and value.op == "abs"
+    return op("bit_and", operand(value.args[0]), 0x7FFF7FFF) if is_abs else None
 
 
 def _joined(low: ir.Expr, high: ir.Expr) -> ir.Expr:

@@ -9,12 +9,12 @@ from dataclasses import replace
 from zellige import dtypes
 from zellige.ir import Call, Kernel, Parallel, Stmt, arith, walk
 from zellige.simt.addresses import WORD_BITS
-from zellige.simt.arena import peak_bytes
+from zellige.simt.arena import peak_bytes, without_clears
 from zellige.simt.state import State
 
 _MOST_FRAGMENT_REGISTERS = 208
 """Of a thread's 255, which leaves some for addresses and temporaries."""
-MOST_THREADS_WITH_ALL_REGISTERS = 256
+_MOST_THREADS_WITH_ALL_REGISTERS = 256
 """More would have fewer each: a multiprocessor has 256 * 256."""
 BUSY_THREADS = 512
 """With fewer, a multiprocessor has too few warps to run while others wait."""
@@ -24,14 +24,14 @@ _LEAST_SUMS, _MOST_FOR_SUMS = 16, 128
 
 def widen(s: State) -> None:
     kernel, shared_bytes = s.kernel, s.target.shared_bytes_per_multiprocessor
-    if 2 * kernel.threads > MOST_THREADS_WITH_ALL_REGISTERS:
+    if 2 * kernel.threads > _MOST_THREADS_WITH_ALL_REGISTERS:
         return
-    registers, threads = peak_bytes(kernel.body, "fragment") * 8 // WORD_BITS, kernel.threads
+    registers, threads = peak_bytes(without_clears(kernel.body), "fragment") * 8 // WORD_BITS, kernel.threads
     gemms = walk.calls(kernel.body, "gemm")
     are_plain = all(gemm.region(1).dtype == dtypes.float32 for gemm in gemms)
     sums = max((gemm.region(0).buffer.size for gemm in gemms if are_plain), default=0)
     blocks = sums and shared_bytes // max(peak_bytes(kernel.body, "shared"), 1)
-    while 2 * threads <= MOST_THREADS_WITH_ALL_REGISTERS and (
+    while 2 * threads <= _MOST_THREADS_WITH_ALL_REGISTERS and (
         registers > _MOST_FRAGMENT_REGISTERS * threads
         or (blocks * threads < BUSY_THREADS and 2 * threads <= min(sums // _LEAST_SUMS, _MOST_FOR_SUMS))
     ):

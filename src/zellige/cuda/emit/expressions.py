@@ -196,8 +196,8 @@ class Expressions(Source):
                 return arithmetic.dot_bytes(self, str(expr.attr).split(), *map(self.value, args))
             case Op("fma") if expr.attr == "halves":
                 return formats.fma_halves(self, expr.dtype, *map(self.half, args))
-            case Op("fma_pairs"):
-                return formats.fma_pairs(self, dtypes.parse(expr.attr), *map(self.value, args))
+            case Op("fma_pairs" | "min_pairs" | "max_pairs"):
+                return formats.on_pairs(self, expr.op[:3], dtypes.parse(expr.attr), *map(self.value, args))
         operands = [self.value(arg) for arg in args]
         if name in ops.COMPARISONS:
             return enclose(f" {arithmetic.INFIX[name]} ".join(operands))

@@ -129,9 +129,10 @@ def encode_pair(source: Source, dtype: DType, low: str, high: str) -> str:
     return source.helper(f"unsigned to_{ptx}(float low, float high)", body, low, high)
 
 
-def fma_pairs(source: Source, dtype: DType, a: str, b: str, c: str) -> str:
+def on_pairs(source: Source, name: str, dtype: DType, *words: str) -> str:
     ptx = f"{PTX_NAMES[dtype]}x2"
-    return source.instruction(f"fma_{ptx}", f"fma.rn.{ptx} %0, %0, %1, %2", "unsigned", a=a, b=b, c=c)
+    text = f"fma.rn.{ptx} %0, %0, %1, %2" if name == "fma" else f"{name}.{ptx} %0, %0, %1"
+    return source.instruction(f"{name}_{ptx}", text, "unsigned", **dict(zip("abc", words, strict=False)))
 
 
 def fma_halves(source: Source, dtype: DType, *codes: str) -> str:

@@ -33,6 +33,7 @@ return value;"""
 _HALF_OF = """unsigned short low, high;
 asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair));
 return is_high ? high : low;"""
+_MANY_COPIES = 16
 _VECTOR_TYPES = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
 
 _STORE_NIBBLE = """\
@@ -94,6 +95,11 @@ class Accesses(Expressions):
         terms, offset = arith.linear(arith.floordiv(position, 2) if buffer.dtype.bits == 4 else position)
         if not terms and not offset:
             return base
+        if buffer.scope == "shared" and any(a in self.unrolled and a.hi >= _MANY_COPIES for a, _ in terms):
+            # In bytes, or ptxas may save a register by adding and scaling anew for each copy.
+            size = buffer.dtype.bytes
+            parts = self.summands([(atom, factor * size) for atom, factor in terms], offset * size)
+            return f"(({pointee}*)({' + '.join([f'(char*){base}', *parts])}))"
         parts = self.summands(terms, offset) if buffer.scope == "global" else [self.int_sum(terms, offset)]
         return enclose(" + ".join([base, *parts]))
 
@@ -174,15 +180,20 @@ class Accesses(Expressions):
             return enclose(f"{element} != 0")
         return f"(unsigned){element}" if dtype.is_narrow_float else element
 
-    def _pair(self, load: Load) -> tuple[str, str]:
-        """The word that holds a 16-bit element, and whether that is its high half."""
-        word = self._read_bits(load.buffer, arith.floordiv(load.indices[0], 2), WORD_BITS)
-        return word, self.as_type(arith.floormod(load.indices[0], 2), int32)
+    def _pair(self, buffer: Buffer, position: Expr) -> tuple[str, str]:
+        """The word that holds a buffer's 16 bits at `position`, and whether they are its high half."""
+        word = self._read_bits(buffer, arith.floordiv(position, 2), WORD_BITS)
+        return word, self.as_type(arith.floormod(position, 2), int32)
+
+    def _half_at(self, buffer: Buffer, position: Expr) -> str:
+        """Instructions take either half of a register for free, which ptxas does not see in a shift."""
+        signature = "unsigned half_of(unsigned pair, int is_high)"
+        return self.helper(signature, _HALF_OF, *self._pair(buffer, position))
 
     def half(self, operand: Expr) -> str:
         if not isinstance(operand, Load) or self._registers.get(operand.buffer.root) in (None, operand.dtype):
             return self.value(operand)
-        return self.helper("unsigned half_of(unsigned pair, int is_high)", _HALF_OF, *self._pair(operand))
+        return self._half_at(operand.buffer, *operand.indices)
 
     def load_as_float(self, load: Load) -> str | None:
         buffer, (position,), dtype = load.buffer, load.indices, load.dtype
@@ -190,11 +201,12 @@ class Accesses(Expressions):
             return None
         if dtype == dtypes.bfloat16:
             body = "return __uint_as_float(is_high ? pair & 0xffff0000u : pair << 16);"
-            return self.helper("float from_bf16x2(unsigned pair, int is_high)", body, *self._pair(load))
+            return self.helper(
+                "float from_bf16x2(unsigned pair, int is_high)", body, *self._pair(buffer, position)
+            )
         if dtype in formats.FP8 and "fp8" in self.target.features:
             # Neighbours repeat this conversion, so the compiler merges the two.
-            codes = self._read_bits(buffer, arith.floordiv(position, 2), 16)
-            pair = formats.decode_fp8_pair(self, dtype, codes)
+            pair = formats.decode_fp8_pair(self, dtype, self._half_at(buffer, arith.floordiv(position, 2)))
             shift = self.as_type(arith.mul(arith.floormod(position, 2), 16), int32)
             return formats.decode_half(self, f"{pair} >> {shift}")
         return None

@@ -90,11 +90,12 @@ def _pragma_for(loop: For) -> str | None:
     if loop.kind != "serial" or not isinstance(loop.extent, Const):
         return _PRAGMAS.get(loop.kind)
     # Of short trips that read tensors and write none, NVRTC would unroll too few to hide the latency.
-    if (size := _size(loop.body)) > _MOST_STREAMING_STATEMENTS:
+    size = _size(loop.body)
+    all_fit = trips <= 4 * _TRIPS_IN_FLIGHT and trips * size <= _TRIPS_IN_FLIGHT * _MOST_STREAMING_STATEMENTS
+    if size > _MOST_STREAMING_STATEMENTS and not (all_fit and trips > 2):
         return None
     if {each.is_write for each in walk.accesses(loop.body) if each.buffer.scope == "global"} != {False}:
         return None
-    all_fit = trips <= 4 * _TRIPS_IN_FLIGHT and trips * size <= _TRIPS_IN_FLIGHT * _MOST_STREAMING_STATEMENTS
     return f"#pragma unroll {max(trips * all_fit, _TRIPS_IN_FLIGHT)}"
 
 
@@ -104,6 +105,8 @@ def _size(block: Block) -> float:
     for stmt in block:
         if isinstance(stmt, For) and stmt.kind in ("unroll", "vectorized"):
             total += stmt.extent.hi * _size(stmt.body)
+        elif isinstance(stmt, If) and not stmt.condition.buffers:
+            total += _size(stmt.then + stmt.otherwise)
         else:
             total += 1 if isinstance(stmt, Let | Store) or walk.is_call(stmt, "move", "extern") else math.inf
     return total

@@ -6,9 +6,11 @@ from zellige.cuda.gemm.instruction import Instruction, Planning, clear, fill
 from zellige.cuda.gemm.operands import Matrix, matrices
 from zellige.ir import Block, Buffer, Call, Expr, For, Load, Stmt, Var, arith, blocks, build
 from zellige.layout.spread import Layout, ThreadDigit
+from zellige.layout.swizzle import PATTERN_ROWS
 
 _VECTOR = 4
 """The float32 elements of the widest load."""
+_FEW_SUMS = 16
 
 
 def _accumulator(c: Matrix, a: Matrix, b: Matrix, threads: int) -> Layout:
@@ -42,7 +44,10 @@ def _loops(gemms: Planning, call: Call) -> Block:
     cleared = clear(call)
     k = a.shape[1]
     size = math.gcd(k, _VECTOR)
-    step, inner = arith.counter("step", k // size), arith.counter("k", size)
+    # Over a whole period of the swizzle, addresses are constants. A large block of sums hides them anyway.
+    is_small = best.slots <= _FEW_SUMS and not gemms.s.has_many_gemms
+    period = PATTERN_ROWS if is_small and k % (size * PATTERN_ROWS) == 0 else 1
+    turn, step, inner = map(arith.counter, ("turn", "step", "k"), (k // size // period, period, size))
 
     def copy(dst: Buffer, src: Matrix, start: Expr) -> Stmt:
         return fill(dst, lambda row, column: src.at(row, arith.add(start, column)), span)
@@ -55,7 +60,7 @@ def _loops(gemms: Planning, call: Call) -> Block:
             operand = Matrix(build.whole(staged))
         shape = operand.shape[0], size
         held.append(build.buffer(operand.buffer.name, c.dtype, shape, "fragment", span=span))
-        fetches.append(copy(held[-1], operand, arith.mul(step, size)))
+        fetches.append(copy(held[-1], operand, arith.mul(arith.mul_add(turn, period, step), size)))
 
     def accumulated(*at: Var) -> Expr:
         x, y = (build.load(fragment, row, inner) for fragment, row in zip(held, at, strict=True))
@@ -63,7 +68,7 @@ def _loops(gemms: Planning, call: Call) -> Block:
         return build.op("fma", x, y, old) if c.dtype.is_float else build.op("add", old, build.op("mul", x, y))
 
     body = (*fetches, *blocks.unrolled((inner,), (fill(c.buffer, accumulated, span),)))
-    return (*cleared, *before, For(step, arith.lift(k // size), body, span=span))
+    return (*cleared, *before, For(turn, arith.lift(turn.hi + 1), blocks.unrolled((step,), body), span=span))
 
 
 MULTIPLY_ADDS = Instruction("fma", "multiply-adds", lambda gemms, call: None, _loops)

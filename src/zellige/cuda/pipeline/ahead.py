@@ -4,17 +4,14 @@ import math
 from dataclasses import replace
 
 from zellige.cuda.attempts import Lowering
-from zellige.cuda.pipeline import fills, occupancy, prefetch, specialize, steps, transfers
-from zellige.ir import Block, For, arith, walk
+from zellige.cuda.pipeline import fills, occupancy, prefetch, specialize, steps
+from zellige.ir import Block, For, Stmt, arith, walk
 from zellige.simt import hoisting, lookahead
 from zellige.simt.addresses import WORD_BITS
 from zellige.simt.arena import peak_bytes
-from zellige.simt.widening import MOST_THREADS_WITH_ALL_REGISTERS
 
-_AMPLE_REGISTERS, _MANY_LOADED_REGISTERS = 128, 32
+_AMPLE_REGISTERS, _MANY_LOADED_BITS, _LARGE_BLOCK = 128, 32 * WORD_BITS, 256
 _LEAST_REGISTERS_AHEAD, _MOST_REGISTERS_FOR_DATA = 64, 192
-_SQUEEZED_THREADS = 256
-"""ptxas leaves a block of this size hardly room for its loads. A smaller one may lose by getting more."""
 
 
 def only_streams(s: Lowering) -> bool:
@@ -28,19 +25,33 @@ def _blocks_for_each(s: Lowering) -> int:
     return max(-(-math.prod(extent.hi for extent in s.kernel.grid) // s.target.multiprocessors), 1)
 
 
+def _loaded_bits(stmt: Stmt) -> float:
+    """What a thread reads from tensors; minus infinity if a store or a barrier keeps those loads apart."""
+    tensors = [access for access in walk.own_accesses(stmt) if access.buffer.scope == "global"]
+    if walk.is_call(stmt, "barrier", "cp_async") or any(access.is_write for access in tensors):
+        return -math.inf
+    inner = sum(_loaded_bits(each) for block in walk.blocks_of(stmt) for each in block)
+    trips = stmt.extent.hi if isinstance(stmt, For) and stmt.kind == "unroll" else 1
+    return trips * inner + sum(each.buffer.dtype.bits * math.prod(each.extents or ()) for each in tensors)
+
+
 def wants_registers(s: Lowering) -> bool:
-    """Left to itself, ptxas makes room for more blocks by issuing a thread's loads one after the other."""
-    fills = [c for c in s.kernel.body if walk.is_call(c, "copy") and transfers.as_copy(c)]
-    if (len(fills) > 1 and not walk.calls(s.kernel.body, "gemm")) or _gathers_freely(s):
-        return True
-    if not only_streams(s):
-        return False
+    """Left to itself, ptxas makes room for more blocks by issuing a thread's loads one after the other.
+
+    That loses if the registers are free anyway, or if one loop has many loads that should fly together.
+    """
+    gathers = any(copy.region(1).starts[0].buffers for copy in walk.calls(s.body, "cp_async"))
     blocks = min(_blocks_for_each(s), s.target.shared_bytes_per_multiprocessor // max(s.arena.size_bytes, 1))
+    free = occupancy.registers_at_launch(s.kernel.threads, blocks)
+    # What a small block keeps past a barrier has its registers already.
+    is_squeezed = s.kernel.threads >= _LARGE_BLOCK or not walk.calls(s.body, "barrier")
+
+    def has_many(loop: Stmt) -> bool:
+        only_loads = is_squeezed and hoisting.fetched_registers(loop) < math.inf
+        return _MANY_LOADED_BITS <= _loaded_bits(loop) <= (math.inf if only_loads else free * WORD_BITS)
+
     loops = (stmt for stmt in walk.statements(s.body) if isinstance(stmt, For))
-    has_many = any(_MANY_LOADED_REGISTERS <= hoisting.fetched_registers(loop) < math.inf for loop in loops)
-    if has_many and s.kernel.threads >= _SQUEEZED_THREADS:
-        return True
-    return occupancy.registers_at_launch(s.kernel.threads, blocks) >= _AMPLE_REGISTERS
+    return (only_streams(s) or gathers) and (free >= _AMPLE_REGISTERS or any(map(has_many, loops)))
 
 
 def load_ahead(s: Lowering) -> Block:
@@ -107,10 +118,3 @@ def prefetch_loads(s: Lowering) -> Block:
     )
     spare_bytes = 0 if has_company else steps.spare_bytes(s)
     return prefetch.prefetch_loads(s, spare_bytes)
-
-
-def _gathers_freely(s: Lowering) -> bool:
-    """Whether cp.async needs row numbers, which ptxas would load in turn to save registers that are free."""
-    sources = (copy.region(1).starts[0] for copy in walk.calls(s.body, "cp_async"))
-    threads = s.target.shared_bytes_per_multiprocessor // max(s.arena.size_bytes, 1) * s.kernel.threads
-    return threads <= MOST_THREADS_WITH_ALL_REGISTERS and any(start.buffers for start in sources)

@@ -27,6 +27,7 @@ def prepare_fills(s: State, body: ir.Block, lands: list[str]) -> ir.Block:
         if not loop.stages:
             return None
         operands = {g.region(side).buffer for g in walk.calls(loop.body, "gemm") for side in (1, 2)}
+        streams = not operands and any(map(as_copy, loop.body))  # Any other load would hold the rest up.
         inner = (stmt for stmt in walk.statements((loop,)) if not isinstance(stmt, ir.Parallel))
         changing = {var for stmt in inner for var in walk.bound_vars(stmt)}
 
@@ -40,7 +41,9 @@ def prepare_fills(s: State, body: ir.Block, lands: list[str]) -> ir.Block:
             work = expand_copy(stmt) if walk.is_call(stmt, "copy") and not stmt.attrs.get("async") else stmt
             if not isinstance(work, ir.Parallel):
                 return (walk.map_blocks(stmt, in_block) if isinstance(stmt, ir.If) else stmt,)
-            is_awaited = any(b.scope in lands and (b.in_memory or b in operands) for b in covered(work))
+            is_awaited = any(
+                b.scope in lands and (b.in_memory or b in operands or streams) for b in covered(work)
+            )
             may_land = is_awaited and work.is_static and not filling(work)
             return (may_land and _with_landings(s, work, can_run_ahead)) or (stmt,)
 

@@ -88,6 +88,11 @@ def _pipeline(s: Lowering, loop: For, spare_bytes: int) -> Block | None:
     if refills:
         end = max((i + 1 for i, x in enumerate(rest) if copies.keys() & walk.buffers((x,))), default=0)
         body = wait, Call("barrier", span=loop.span), *work[:end], *fetch, *work[end:]
-    else:
-        body = (Lookahead(build.TRUE, (wait, *fetch)), *work) if overlaps else (wait, *fetch, *work)
+    elif overlaps:
+        body = Lookahead(build.TRUE, (wait, *fetch)), *work
+    else:  # Loads would hold up the threads that unpack a wgmma's shared operand, but not the wgmma.
+        is_alone = not s.roles and len(walk.calls(rest, "gemm")) == 1
+        unpacks = is_alone and any(tile.in_memory for tile in walk.written_roots(rest).intersection(operands))
+        at = rest.index(last) if unpacks else 0
+        body = wait, fetch[0], *work[:at], *fetch[1:], *work[at:]
     return (*unrolled((first,), issue(first)), replace(loop, body=body))

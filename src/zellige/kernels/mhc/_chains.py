@@ -46,6 +46,7 @@ def mhc_pre_big_fuse_fwd(
 
     @T.macro
     def split(row: Any, c: Any) -> None:
+        T.annotate_min_blocks_per_sm(1)  # With registers to spare, all the splits load at once.
         factor = T.rsqrt(sum_of_splits(gemm_out_sqrsum, row) / (streams * hidden) + rms_eps)
         z = sum_of_splits(gemm_out_mul, row, c) * factor * mhc_scale[T.min(c // streams, 2)] + mhc_base[c]
         if c < streams:

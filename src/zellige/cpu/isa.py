@@ -5,7 +5,6 @@ vector. Its body has no `While` and no `Jump`, and its loops have the same exten
 A local buffer that it writes has one copy for each lane. All other statements run once per block.
 """
 
-import functools
 from dataclasses import dataclass
 
 from zellige.ir import Block, Buffer, Expr, For, If, Load, Op, Parallel, Region, Stmt, Store, Var, arith, walk
@@ -57,9 +56,12 @@ def extreme_or_second(name: str, a: Expr, b: Expr) -> Expr:
     return Op("extreme", (a, b), a.dtype, attr=f"{name}_or_second")
 
 
-@functools.cache
+_lanes: dict[int, Var] = {}
+
+
 def lane_of(width: int) -> Var:
-    return arith.counter("lane", width)
+    """All threads get the same one, which `functools.cache` would not ensure."""
+    return _lanes.get(width) or _lanes.setdefault(width, arith.counter("lane", width))
 
 
 def vector(width: int, body: Block) -> Parallel:

@@ -95,10 +95,13 @@ def _attributes(meta: Mapping[str, Any]) -> dict[int, bytes]:
     return cluster | ({EARLY_START: flag} if meta.get("may_start_early") else {})
 
 
-@functools.cache
+_attribute_lists: dict[bytes, ctypes.Array[ctypes.c_char]] = {}
+
+
 def _attribute_list(*attributes: tuple[int, bytes]) -> ctypes.Array[ctypes.c_char]:
-    """An array of CUlaunchAttribute, which the cache keeps in its place."""
-    return ctypes.create_string_buffer(b"".join(struct.pack("=I4x64s", *each) for each in attributes), 256)
+    """An array of CUlaunchAttribute that stays in its place. In a cache, another thread could replace it."""
+    packed = b"".join(struct.pack("=I4x64s", *each) for each in attributes)
+    return _attribute_lists.setdefault(packed, ctypes.create_string_buffer(packed, 256))
 
 
 def _aligned(size_bytes: int, align_bytes: int) -> ctypes.Array[ctypes.c_char]:

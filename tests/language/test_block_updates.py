@@ -4,8 +4,9 @@ import pytest
 import torch
 from language.harness import Out, assert_same, distinct, refused, run
 
+import zellige
 import zellige.language as T
-from zellige.errors import ProgramError
+from zellige.errors import ExecutionError, ProgramError
 
 
 def test_frames_that_overlap_add_up(backend):
@@ -242,3 +243,32 @@ def test_threads_that_read_in_one_statement_and_store_in_the_next_add_once(backe
                 out[0] = old + 1
 
     assert run(backend, program, Out(torch.tensor([5]).int())) == 6
+
+
+@T.macro
+def after_a_barrier(value):
+    T.sync_threads()
+    return value
+
+
+def test_an_update_that_meets_others_may_not_wait_for_its_term():
+    with refused(ProgramError, "must be atomic"):
+
+        @T.prim_func
+        def program(keys: T.Tensor(4, "int32"), out: T.Tensor(4, "int32")):
+            with T.Kernel(4, threads=32) as b:
+                out[keys[b]] += after_a_barrier(b)  # here
+
+
+def test_an_atomic_maximum_whose_term_would_wrap_stops_the_kernel():
+    @T.prim_func
+    def program(terms: T.Tensor(32, "int32"), out: T.Tensor(1, "uint8")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(32):
+                out[0] = T.max(out[0], terms[i])
+
+    kernel, out = zellige.compile(program, target="cpu"), torch.zeros(1, dtype=torch.uint8)
+    kernel(torch.arange(32).int() * 16 - 241, out)
+    assert out == 255
+    with pytest.raises(ExecutionError, match="does not fit uint8"):
+        kernel(torch.arange(32).int() * 16 - 240, out)

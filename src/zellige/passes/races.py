@@ -36,6 +36,8 @@ class Update(NamedTuple):
     """In the element's type, or in that of the other sign if `op` orders the two in that."""
     is_exact: bool
     """If not, the element is cut short on the way, or changes between float and integer."""
+    is_in_range: Expr = build.TRUE
+    """If not, the term wins and then wraps, so the result would depend on the order."""
 
     def keeps_to(self, dtype: dtypes.DType) -> bool:
         return self.is_exact and self.term.dtype == dtype
@@ -67,8 +69,15 @@ def self_update(store: Store) -> Update | None:
         term = build.op(name, build.const(_ON_FLAGS[name] == "bit_and", term.dtype), term)
         return Update(_ON_FLAGS[name], build.cast(term, old.dtype), is_exact and written != "sub")
     if is_exact and name in ("min", "max") and old.dtype.is_integer:
-        return Update(name, _rival(name, old, term), True)
+        return Update(name, _rival(name, old, term), True, _cannot_wrap(name, old, term))
     return Update(name, build.cast(term, old.dtype), is_exact)
+
+
+def _cannot_wrap(name: str, old: Load, term: Expr) -> Expr:
+    if build.fits(term, old.dtype) or not build.fits(old, term.dtype):
+        return build.TRUE
+    least, most = (build.const(limit, term.dtype) for limit in (old.dtype.lowest, old.dtype.highest))
+    return build.compare("le", *((least, term) if name == "min" else (term, most)))
 
 
 def _rival(name: str, old: Load, term: Expr) -> Expr:
@@ -104,7 +113,11 @@ def as_atomic(store: Store) -> Call | None:
 def made_atomic(update: Store) -> Block:
     """For an update that others may make at the same time, and which would be lost as it is."""
     if call := as_atomic(update):
-        return (call,)
+        found = self_update(update)
+        assert found
+        message = f"a term of this atomic {found.op} does not fit {update.buffer.dtype}"
+        check = Call("assert", (found.is_in_range,), {"message": message}, span=update.span)
+        return (call,) if found.is_in_range == build.TRUE else (check, call)
     name, dtype = update.buffer.name, update.buffer.dtype
     message = f"updates may meet at an element of {name}, and no atomic on {dtype} computes this one"
     hint = "give the element and the term one type of 8 bits or more, as with T.cast"

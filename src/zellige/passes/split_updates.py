@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from zellige.errors import ProgramError
 from zellige.ir import Block, Buffer, Expr, If, Let, Load, Op, Stmt, Store, Var, build, walk
 from zellige.passes import races
 from zellige.passes.declarations import Declarations
@@ -31,10 +32,14 @@ def joining(settle: Settle, across_lines: bool = True) -> Settle:
 
         blocks = [body, *(block for stmt in walk.statements(body) for block in walk.blocks_of(stmt))]
         uses = functools.cache(lambda: walk.var_uses(body))
-        joined = dict(pair for block in blocks for pair in _whole_updates(block, uses, across_lines))
+        found = [update for block in blocks for update in _whole_updates(block, uses, across_lines)]
+        joined: dict[Stmt, Block] = {store: (whole,) for store, whole, _ in found}
         result = settled(joined)
         left = set(walk.statements(result)) if joined else set()
         needed = {store: whole for store, whole in joined.items() if left.isdisjoint(whole)}
+        for store in (store for store, _, is_disturbed in found if is_disturbed and store in needed):
+            message = f"this update of {store.buffer.name} must be atomic, but its term waits or writes there"
+            raise ProgramError(message, store.span, hint="compute the term on a line of its own")
         return result if needed == joined else settled(needed)
 
     return on_whole_updates
@@ -42,8 +47,11 @@ def joining(settle: Settle, across_lines: bool = True) -> Settle:
 
 def _whole_updates(
     block: Block, uses: Callable[[], Counter[Var]], across_lines: bool
-) -> Iterator[tuple[Stmt, Block]]:
-    """Each split update, and the same with its read. Nothing else may use what was read, or change it."""
+) -> Iterator[tuple[Store, Store, bool]]:
+    """Each split update whose read nothing else uses, the same as a whole, and whether it is *disturbed*.
+
+    It is if the element may change between the read and the store. Only one line's update is then given.
+    """
     stores = [store for store, _ in map(_unguarded, block) if isinstance(store, Store)]
     spans = {store.span for store in stores}
     stored = {store.buffer for store in stores if store.buffer.scope != "local"}
@@ -51,14 +59,17 @@ def _whole_updates(
         return
     named: dict[Expr, Expr] = {}  # What each variable read from memory, while that is sure to be unchanged.
     carried: dict[Expr, Expr] = {}  # Likewise, for those that only lead to one store.
-    readers = defaultdict[Buffer, list[Var]](list)
+    readers = defaultdict[Buffer, list[Let]](list)
+    disturbed: set[Var] = set()
     for stmt in block:
         if isinstance(stmt, Let):
             value = walk.rewriter(named.get)(stmt.value)
+            if disturbed & stmt.value.vars:
+                disturbed.add(stmt.var)
             if value.buffers and value.size <= _LARGEST_FOLLOWED_SIZE:
                 named[stmt.var] = value
                 for buffer in value.buffers:
-                    readers[buffer.root].append(stmt.var)
+                    readers[buffer.root].append(stmt)
                 if stored & value.buffers and uses()[stmt.var] == 1 and (across_lines or stmt.span in spans):
                     carried[stmt.var] = walk.rewriter(carried.get)(stmt.value)
             continue
@@ -66,12 +77,15 @@ def _whole_updates(
         if isinstance(store, Store) and any(var in carried for var in store.value.vars):
             whole = _with_its_read(store, condition, named, carried)
             if races.self_update(whole) and not races.self_update(store):
-                yield store, (whole,)
+                yield store, whole, any(disturbed & expr.vars for expr in walk.exprs_of(store))
         may_wait = any(map(_orders, walk.statements((stmt,))))
         changed = list(readers) if may_wait else walk.written_roots((stmt,))
-        for var in (var for root in changed for var in readers.pop(root, ())):
-            named.pop(var, None)
-            carried.pop(var, None)
+        for let in (let for root in changed for let in readers.pop(root, ())):
+            if let.span in spans:
+                disturbed.add(let.var)
+            else:
+                named.pop(let.var, None)
+                carried.pop(let.var, None)
 
 
 def _unguarded(stmt: Stmt) -> tuple[Stmt, Expr]:

@@ -370,7 +370,7 @@ def _settled_store(store: Store, flow: _Flow) -> Block | None:
         if kernel.count(places, flow.group) == kernel.count([*places, *kernel.leaves([value])], flow.group):
             return None
     if atomic and (what == _Kind.OWN or (place.choice and not where)):
-        return (atomic,)
+        return races.made_atomic(store)
     if atomic and what and not where:
         message = f"threads update one element of {store.buffer.name} with different values; use an atomic"
         return *_agreement(value, message, store.span), store

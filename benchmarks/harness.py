@@ -166,10 +166,8 @@ def _measure(row, seats, turns):
         figures = (figures if isinstance(figures, dict) else {"ms": figures}) | (entry.figures or {})
         own = best[entry.side]
         own[worker] = min(figures, own.get(worker, figures), key=lambda each: each["ms"])
-    sides = {
-        side: {key: statistics.fmean(each[key] for each in own.values()) for key in next(iter(own.values()))}
-        for side, own in best.items()
-    }
+    means = {side: statistics.fmean(each["ms"] for each in own.values()) for side, own in best.items()}
+    sides = {side: next(iter(own.values())) | {"ms": means[side]} for side, own in best.items()}
     samples = [entry.sample for entry, _ in seats if entry.sample is not None]
     for other in samples[1:]:
         distances = _attempt(lambda b=other: [_distance(*pair) for pair in zip(samples[0], b, strict=True)])

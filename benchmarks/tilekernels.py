@@ -23,7 +23,8 @@ from zellige import compat
 RULES = Rules(["tilelang", "tile-kernels"], turns=1)
 ROWS_FOR_EACH_PROCESS, PROCESSES = 8, 4
 SAMPLED_ELEMENTS = 50_000
-SETS_OF_TENSORS = {"training": 1, "decoding": 4}
+SETS_OF_TENSORS = {"training": 2, "decoding": 4}
+"""Even numbers, so that each side goes first as often as the other."""
 PACKAGES = "tilelang", "tile_kernels", "tvm", "tvm_ffi"
 MODULES = collections.defaultdict(dict)
 """Each side's own copy of `PACKAGES`."""

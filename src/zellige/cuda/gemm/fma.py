@@ -2,9 +2,9 @@
 
 import math
 
-from zellige.cuda.gemm.instruction import Instruction, Planning, clear, fill
+from zellige.cuda.gemm.instruction import MOST_UNROLLED_GEMMS, Instruction, Planning, clear, fill
 from zellige.cuda.gemm.operands import Matrix, matrices
-from zellige.ir import Block, Buffer, Call, Expr, For, Load, Stmt, Var, arith, blocks, build
+from zellige.ir import Block, Buffer, Call, Expr, For, Load, Stmt, Var, arith, blocks, build, walk
 from zellige.layout.spread import Layout, ThreadDigit
 from zellige.layout.swizzle import PATTERN_ROWS
 
@@ -45,7 +45,8 @@ def _loops(gemms: Planning, call: Call) -> Block:
     k = a.shape[1]
     size = math.gcd(k, _VECTOR)
     # Over a whole period of the swizzle, addresses are constants. A large block of sums hides them anyway.
-    is_small = best.slots <= _FEW_SUMS and not gemms.s.has_many_gemms
+    copies = len(walk.calls(gemms.s.body, "gemm")) * PATTERN_ROWS  # ptxas takes long over many.
+    is_small = best.slots <= _FEW_SUMS and copies <= MOST_UNROLLED_GEMMS
     period = PATTERN_ROWS if is_small and k % (size * PATTERN_ROWS) == 0 else 1
     turn, step, inner = map(arith.counter, ("turn", "step", "k"), (k // size // period, period, size))
 

@@ -99,3 +99,14 @@ def test_a_checkpoint_that_stops_early_leaves_its_autocast():
         weight.detach().fill_(value)
         y = step(x, weight)
         assert_close((y.item(), torch.autograd.grad(y, x)[0].item()), (value, value))
+
+
+def test_a_view_of_an_input_with_gaps_shows_a_write_through_data():
+    def step(x, count):
+        x.data.add_(1)
+        torch._foreach_add_([count], 1)
+        return x[:2]
+
+    x = torch.arange(24.0).view(3, 8)[:, ::2]
+    want = x[:2] + 1
+    assert torch.equal(torch.compile(step, backend="zellige")(x, torch.zeros(3)), want)

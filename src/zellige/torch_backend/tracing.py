@@ -259,9 +259,14 @@ def why_not_autograd(module: GraphModule, names: set[str], returned: list[torch.
     if any(getattr(node.meta.get("example_value"), "grad_fn", None) for node in detached):
         return "it writes what needs gradients into a detached tensor"  # They would reach its source too.
     hidden = (node.meta["example_value"] for node in module.graph.nodes if _name_of(node) == "_get_data_attr")
-    if differentiated_results(module) and any(map(_is_written, hidden)):
+    unseen = {_storage_of(x) for x in hidden if _is_written(x)}  # `.data` has a version of its own.
+
+    def is_written(x: Any) -> bool:
+        return _is_written(x) or _storage_of(x) in unseen
+
+    if differentiated_results(module) and unseen:
         return "it writes through .data"  # Eager mode's backward pass would read the new values.
-    if _SPLITS & names and any(x.requires_grad and _is_written(x) for x in returned):
+    if _SPLITS & names and any(x.requires_grad and is_written(x) for x in returned):
         return "it returns a part of an input that it wrote"  # It would come back as a copy.
     if _returns_a_view_with_its_own_derivative(module, returned):
         return "it returns a view whose gradient a hook or an autograd.Function changes"
@@ -271,13 +276,13 @@ def why_not_autograd(module: GraphModule, names: set[str], returned: list[torch.
             return "it differentiates several results through a tensor subclass"
         if torch._dynamo.config.compiled_autograd:
             return "it differentiates several results under compiled autograd"
-    orders: Any = [dense_order(x) for x in inputs if _storage_of(x) and _is_written(x)]
+    orders: Any = [dense_order(x) for x in inputs if _storage_of(x) and is_written(x)]
     if None in orders:
         return "it writes an input that has gaps"  # Later calls would take it for contiguous.
-    if any(map(_is_written, returned)) and any(axes != sorted(axes) for axes in orders):
+    if any(map(is_written, returned)) and any(axes != sorted(axes) for axes in orders):
         return "it returns an input that it wrote, and one is not contiguous"  # It would view them as such.
     storages = [_storage_of(x) for x in inputs]
-    if any(_is_written(x) and storages.count(_storage_of(x)) > 1 for x in returned):
+    if any(is_written(x) and storages.count(_storage_of(x)) > 1 for x in returned):
         return "it returns one of several inputs that share written memory"  # It would view the wrong one.
     return None
 
